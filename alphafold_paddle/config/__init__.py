@@ -1,0 +1,1 @@
+"""Settings: the model config, the train config and the data config. An unknown key is an error."""

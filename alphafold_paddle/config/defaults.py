@@ -1,0 +1,144 @@
+"""Every key of a model config, with the values of the base model (DeepMind's `model_5`).
+
+The keys are DeepMind's, so that their config files load. `docs/configuration.md` lists those that we add.
+"""
+
+from typing import Any
+
+from alphafold_paddle.config.tree import Tree
+
+
+def _sublayer(dropout_rate: float = 0.0, orientation: str = "per_row", **settings: Any) -> Tree:
+    return {"dropout_rate": dropout_rate, "orientation": orientation, "shared_dropout": True, **settings}
+
+
+def _pair_sublayers(channels: int, transition_factor: int, **attention: int) -> Tree:
+    multiplication = {"num_intermediate_channel": channels, "fuse_projection_weights": False}
+    attention |= {"num_head": 4, "gating": True}
+    return {
+        "triangle_multiplication_outgoing": _sublayer(0.25, equation="ikc,jkc->ijc", **multiplication),
+        "triangle_multiplication_incoming": _sublayer(0.25, equation="kjc,kic->ijc", **multiplication),
+        "triangle_attention_starting_node": _sublayer(0.25, "per_row", **attention),
+        "triangle_attention_ending_node": _sublayer(0.25, "per_column", **attention),
+        "pair_transition": _sublayer(num_intermediate_factor=transition_factor),
+    }
+
+
+def _data() -> Tree:
+    return {
+        "common": {
+            "block_deletion": {"num_blocks": 5, "fraction": 0.3},
+            "masked_msa": {"profile_prob": 0.1, "same_prob": 0.1, "uniform_prob": 0.1},
+            "max_extra_msa": 1024,
+            "msa_cluster_features": True,
+            "num_recycle": 3,
+            "reduce_msa_clusters_by_max_templates": False,
+            "resample_msa_in_recycling": True,
+            "use_templates": False,
+        },
+        "eval": {
+            "fixed_size": True,
+            "masked_msa_replace_fraction": 0.15,
+            "max_msa_clusters": 512,
+            "max_templates": 4,
+            "num_ensemble": 1,
+            "subsample_templates": False,
+        },
+    }
+
+
+def _trunk() -> Tree:
+    return {
+        "evoformer_num_block": 48,
+        "extra_msa_stack_num_block": 4,
+        "msa_channel": 256,
+        "extra_msa_channel": 64,
+        "pair_channel": 128,
+        "seq_channel": 384,
+        "max_relative_feature": 32,
+        "prev_pos": {"min_bin": 3.25, "max_bin": 20.75, "num_bins": 15},
+        "recycle_features": True,
+        "recycle_pos": True,
+        "evoformer": {
+            "msa_row_attention_with_pair_bias": _sublayer(0.15, num_head=8, gating=True),
+            "msa_column_attention": _sublayer(orientation="per_column", num_head=8, gating=True),
+            "msa_transition": _sublayer(num_intermediate_factor=4),
+            "outer_product_mean": _sublayer(num_outer_channel=32, chunk_size=128, first=False),
+            **_pair_sublayers(128, 4),
+        },
+        "template": {
+            "enabled": False,
+            "embed_torsion_angles": False,
+            "use_template_unit_vector": False,
+            "max_templates": 4,
+            "subbatch_size": 128,
+            "dgram_features": {"min_bin": 3.25, "max_bin": 50.75, "num_bins": 39},
+            "template_pair_stack": {"num_block": 2, **_pair_sublayers(64, 2, key_dim=64, value_dim=64)},
+            "attention": {"num_head": 4, "key_dim": 64, "value_dim": 64, "gating": False},
+        },
+    }
+
+
+def _heads() -> Tree:
+    gate = {"filter_by_resolution": True, "min_resolution": 0.1, "max_resolution": 3.0}
+    return {
+        "distogram": {"weight": 0.3, "first_break": 2.3125, "last_break": 21.6875, "num_bins": 64},
+        "masked_msa": {"weight": 2.0, "num_output": 23},
+        "predicted_lddt": {"weight": 0.01, "num_bins": 50, "num_channels": 128, **gate},
+        "experimentally_resolved": {"weight": 0.01, **gate},
+        "predicted_aligned_error": {
+            "weight": 0.0,
+            "max_error_bin": 31.0,
+            "num_bins": 64,
+            "num_channels": 128,
+            **gate,
+        },
+        "structure_module": {
+            "weight": 1.0,
+            "num_layer": 8,
+            "num_channel": 384,
+            "num_layer_in_transition": 3,
+            "num_head": 12,
+            "num_scalar_qk": 16,
+            "num_scalar_v": 16,
+            "num_point_qk": 4,
+            "num_point_v": 8,
+            "dropout": 0.1,
+            "position_scale": 10.0,
+            "fape": {"clamp_distance": 10.0, "clamp_type": "relu", "loss_unit_distance": 10.0},
+            "sidechain": {
+                "num_channel": 128,
+                "num_residual_block": 2,
+                "weight_frac": 0.5,
+                "atom_clamp_distance": 10.0,
+                "length_scale": 10.0,
+            },
+            "chi_weight": 0.5,
+            "angle_norm_weight": 0.01,
+            "structural_violation_loss_weight": 1.0,
+            "violation_tolerance_factor": 12.0,
+            "clash_overlap_tolerance": 1.5,
+            "compute_in_graph_metrics": True,
+        },
+    }
+
+
+def base_model_config() -> Tree:
+    return {
+        "data": _data(),
+        "model": {
+            "num_recycle": 3,
+            "resample_msa_in_recycling": True,
+            "global_config": {
+                "deterministic": False,
+                "eval_dropout": False,
+                "multimer_mode": False,
+                "outer_product_mean_position": "origin",
+                "subbatch_size": 48,
+                "use_remat": True,
+                "zero_init": True,
+            },
+            "embeddings_and_evoformer": _trunk(),
+            "heads": _heads(),
+        },
+    }

@@ -1,0 +1,118 @@
+"""Loading and checking a model config."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from alphafold_paddle.config.defaults import base_model_config
+from alphafold_paddle.config.presets import PRESETS
+from alphafold_paddle.config.tree import Tree, leaves, merge, read_json, require
+from alphafold_paddle.errors import UserError, did_you_mean
+
+POSITION_KEY = "model.global_config.outer_product_mean_position"
+POSITIONS = ("origin", "middle", "first", "end")
+
+# DeepMind's files describe their TensorFlow pipeline with these; they set nothing.
+_DESCRIPTIVE = (("eval", "feat"), ("common", "template_features"), ("common", "unsupervised_features"))
+# Keys of DeepMind's for which only the monomer models' value is built.
+_FIXED = {
+    "orientation", "equation", "gating", "fuse_projection_weights", "multimer_mode", "eval_dropout",
+    "num_ensemble", "msa_cluster_features", "clamp_type", "num_output",
+}  # fmt: skip
+_MAY_BE_ZERO = {
+    "num_recycle", "max_extra_msa", "max_templates", "subbatch_size", "num_blocks", "num_residual_block",
+    "evoformer_num_block", "extra_msa_stack_num_block", "num_block",
+}  # fmt: skip
+_BELOW_ONE = {"dropout_rate", "dropout", "fraction"}
+_AT_MOST_ONE = {"profile_prob", "same_prob", "uniform_prob", "masked_msa_replace_fraction", "weight_frac"}
+
+
+def load_model_config(name: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> ConfigDict:
+    """A preset or a JSON file, with dotted `overrides` applied."""
+    if name in PRESETS:
+        return build_model_config(PRESETS[str(name)], f"preset {name}", overrides)
+    path = Path(name)
+    if path.suffix != ".json" and not path.is_file():
+        hint = did_you_mean(str(name), PRESETS)
+        raise UserError(f"unknown model {str(name)!r}{hint}: give a JSON file or one of {', '.join(PRESETS)}")
+    changes = read_json(path, "the model config")
+    for group, key in _DESCRIPTIVE:
+        with suppress(KeyError, TypeError):
+            del changes["data"][group][key]
+    return build_model_config(changes, str(path), overrides)
+
+
+def build_model_config(changes: Tree, source: str, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
+    """The base model with `changes` and then `overrides` applied, checked and locked."""
+    tree, overrides = base_model_config(), dict(overrides or {})
+    merge(tree, changes, source)
+    # DeepMind states the recycle count twice. We read the model's, which an override of the other sets too.
+    if "data.common.num_recycle" in overrides:
+        overrides.setdefault("model.num_recycle", overrides["data.common.num_recycle"])
+    merge(tree, overrides, "--set")
+
+    config = ConfigDict(tree)
+    config.data.common.num_recycle = config.model.num_recycle
+    global_config = config.model.global_config
+    outer_product = config.model.embeddings_and_evoformer.evoformer.outer_product_mean
+    if outer_product.first and global_config.outer_product_mean_position == "origin":
+        global_config.outer_product_mean_position = "first"  # DeepMind's way to say it
+    _check_values(tree)
+    _check_sizes(config)
+    return config.lock()
+
+
+def num_cluster_rows(config: ConfigDict) -> int:
+    """How many MSA rows are sampled as cluster centres; templates may take some of the budget."""
+    data = config.data
+    given_up = data.eval.max_templates if data.common.reduce_msa_clusters_by_max_templates else 0
+    return int(data.eval.max_msa_clusters - given_up)
+
+
+def same_network(position: str, other: str) -> bool:
+    """Whether two outer-product positions are the same network; `middle` is another name for `origin`."""
+    return position == other or {position, other} == {"origin", "middle"}
+
+
+def _check_values(tree: Tree) -> None:
+    defaults = dict(leaves(base_model_config()))
+    for key, value in leaves(tree):
+        name = key.rpartition(".")[2]
+        if name in _FIXED:
+            require(value == defaults[key], key, value, f"{defaults[key]!r}: nothing else is supported")
+        elif key == POSITION_KEY:
+            require(value in POSITIONS, key, value, f"one of {', '.join(POSITIONS)}")
+        elif name in _BELOW_ONE:
+            require(0 <= value < 1, key, value, "at least 0 and below 1")
+        elif name in _AT_MOST_ONE:
+            require(0 <= value <= 1, key, value, "between 0 and 1")
+        elif type(value) in (int, float):
+            least = 1 if type(value) is int and name not in _MAY_BE_ZERO else 0
+            require(value >= least, key, value, f"at least {least}")
+
+
+def _check_sizes(config: ConfigDict) -> None:
+    data, trunk = config.data, config.model.embeddings_and_evoformer
+    rule = "more than data.eval.max_templates, whose rows come out of it"
+    require(num_cluster_rows(config) > 0, "data.eval.max_msa_clusters", data.eval.max_msa_clusters, rule)
+    masking = data.common.masked_msa.to_dict()
+    require(sum(masking.values()) <= 1 + 1e-9, "data.common.masked_msa", masking, "at most 1 in sum")
+
+    msa, pair = [trunk.msa_channel, trunk.extra_msa_channel], [trunk.pair_channel]
+    widths = {
+        "evoformer.msa_row_attention_with_pair_bias": msa,
+        "evoformer.msa_column_attention": msa,
+        "evoformer.triangle_attention_starting_node": pair,
+        "evoformer.triangle_attention_ending_node": pair,
+        "template.template_pair_stack.triangle_attention_starting_node": [],
+        "template.template_pair_stack.triangle_attention_ending_node": [],
+        "template.attention": [],
+    }
+    for name, inputs in widths.items():
+        heads, sizes = trunk[name].num_head, inputs or [trunk[name].key_dim, trunk[name].value_dim]
+        key = f"model.embeddings_and_evoformer.{name}.num_head"
+        require(all(size % heads == 0 for size in sizes), key, heads, f"a divisor of the widths {sizes}")

@@ -1,0 +1,1 @@
+"""From a dataset's files to the model's inputs and labels. NumPy only."""

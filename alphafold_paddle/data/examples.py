@@ -1,0 +1,106 @@
+"""Training examples: from a step and a slot to cropped features and labels."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from alphafold_paddle.arrays import Arrays, pad_to
+from alphafold_paddle.data.dataset import Entry, Source
+from alphafold_paddle.data.features import draw_choices, draw_crop, make_features
+from alphafold_paddle.data.labels import make_labels
+from alphafold_paddle.data.sampler import DynamicFeatures, LoopedSampler, draw_dynamic_features, length_weight
+from alphafold_paddle.data.truth import LowConfidence, Truth, read_truth
+from alphafold_paddle.errors import UserError
+from alphafold_paddle.formats.feature_pickle import RawFeatures, read_features
+from alphafold_paddle.randomness import Key
+
+_MAX_ATTEMPTS = 1000  # for one slot; chains already turned down cost nothing
+
+
+@dataclass(frozen=True)
+class Rejection:
+    """A chain that could not be used, and was replaced."""
+
+    name: str
+    reason: str
+    failed: bool  # False: a filter turned it down, as it should
+
+
+@dataclass(frozen=True)
+class Example:
+    name: str
+    step: int
+    slot: int
+    features: list[Arrays]  # one for each pass that the step will run
+    labels: Arrays
+    dynamic: DynamicFeatures
+    rejections: list[Rejection]
+
+
+@dataclass
+class ExampleMaker:
+    """A pure function of (step, slot), which any process can evaluate."""
+
+    sampler: LoopedSampler
+    config: ConfigDict
+    train: ConfigDict
+    # Lengths seen so far, to turn a chain down without reading it again. They change no result.
+    _lengths: dict[Entry, int] = field(default_factory=dict)
+
+    def __call__(self, step: int, slot: int) -> Example:
+        key = Key(self.sampler.seed).at(step, slot)
+        rejections: dict[Entry, Rejection] = {}
+        for attempt in range(_MAX_ATTEMPTS):
+            source, entry = self.sampler.draw(step, slot, attempt)
+            if entry in rejections:
+                continue
+            try:
+                raw = self._read_if_kept(entry, key.at("keep", attempt).rng().random())
+                if raw is None:
+                    continue
+                truth = read_truth(entry, raw.sequence, source.distillation)
+            except (UserError, LowConfidence) as error:
+                rejections[entry] = Rejection(entry.name, str(error), isinstance(error, UserError))
+                continue
+            dynamic = draw_dynamic_features(key.seed, step, slot, self.config.model.num_recycle, self.train)
+            features, labels = self._crop(_cut_msa(raw, source, key), truth, dynamic, key)
+            return Example(entry.name, step, slot, features, labels, dynamic, list(rejections.values()))
+        first = next(iter(rejections.values()))
+        raise UserError(
+            f"no chain of the set {source.name!r} could be used: {len(rejections)} were tried, "
+            f"first {first.name}: {first.reason}"
+        )
+
+    def _read_if_kept(self, entry: Entry, chance: float) -> RawFeatures | None:
+        """The entry's features, unless the length weight turns it down."""
+        if entry in self._lengths and chance >= length_weight(self._lengths[entry]):
+            return None
+        raw = read_features(entry.features)
+        self._lengths[entry] = len(raw.aatype)
+        return raw if chance < length_weight(len(raw.aatype)) else None
+
+    def _crop(
+        self, raw: RawFeatures, truth: Truth, dynamic: DynamicFeatures, key: Key
+    ) -> tuple[list[Arrays], Arrays]:
+        config, crop_size = self.config, self.train.crop_size
+        window = draw_crop(len(raw.aatype), crop_size, dynamic.use_clamped_fape, key.at("crop").rng())
+        subsample = self.train.subsample_templates or config.data.eval.subsample_templates
+        choices = draw_choices(
+            raw, config, key, dynamic.num_iter_recycling, window, training=True, subsample_templates=subsample
+        )
+        pad_res = crop_size if config.data.eval.fixed_size else 0
+        labels = make_labels(raw.aatype[window], truth.positions[window], truth.mask[window], truth.resolution)
+        labels = {name: pad_to(value, pad_res) for name, value in labels.items()}
+        return make_features(raw, choices, config, pad_res), labels
+
+
+def _cut_msa(raw: RawFeatures, source: Source, key: Key) -> RawFeatures:
+    """Distillation hides part of the MSA, so that the student's task is harder than the teacher's."""
+    if source.distillation is None or source.distillation.msa_depth is None:
+        return raw
+    rng = key.at("depth").rng()
+    depth = rng.integers(*source.distillation.msa_depth, endpoint=True)
+    # Sorted, since block deletion relies on neighbouring rows being alike.
+    rows = np.r_[0, np.sort(1 + rng.permutation(len(raw.msa) - 1)[: depth - 1])]
+    return replace(raw, msa=raw.msa[rows], deletions=raw.deletions[rows])

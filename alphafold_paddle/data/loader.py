@@ -1,0 +1,58 @@
+"""Making examples ahead of the loop, in worker processes that never import Paddle."""
+
+import itertools
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Generator, Iterable
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+
+from alphafold_paddle.data.examples import Example, ExampleMaker
+from alphafold_paddle.errors import UserError
+
+_AHEAD = 2  # examples in flight for each worker
+_maker: ExampleMaker  # a worker's own copy
+
+
+def load_examples(
+    maker: ExampleMaker, places: Iterable[tuple[int, int]], num_workers: int
+) -> Generator[Example, None, None]:
+    """The example of each (step, slot), in order. Close the generator to stop the workers."""
+    if num_workers == 0:
+        yield from itertools.starmap(maker, places)
+        return
+    # Not forked: a fork would inherit the trainer's CUDA context, threads and sockets.
+    context = multiprocessing.get_context("spawn")
+    pool = ProcessPoolExecutor(num_workers, context, initializer=_start_worker, initargs=(maker,))
+    try:
+        submitted = (pool.submit(_make, step, slot) for step, slot in places)
+        pending = deque(itertools.islice(submitted, _AHEAD * num_workers))
+        while pending:
+            example = pending.popleft().result()
+            pending.extend(itertools.islice(submitted, 1))
+            yield example
+    except BrokenProcessPool as error:
+        raise UserError("a data worker was killed; if memory ran out, lower --num_workers") from error
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start_worker(maker: ExampleMaker) -> None:
+    global _maker
+    _maker = maker
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the trainer's to handle
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+def _make(step: int, slot: int) -> Example:
+    return _maker(step, slot)

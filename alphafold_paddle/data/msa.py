@@ -1,0 +1,107 @@
+"""One sample of an MSA: block deletion, cluster centres, masking, cluster statistics, extra rows (1.2.6-7).
+
+`draw_msa_sample` makes every random choice, and `msa_features` is a pure function of those choices.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from alphafold_paddle.arrays import Array, Arrays, one_hot
+from alphafold_paddle.chemistry.residues import GAP, MASK_TOKEN, UNKNOWN
+from alphafold_paddle.config.model import num_cluster_rows
+
+NUM_TOKENS = MASK_TOKEN + 1
+
+
+@dataclass(frozen=True)
+class MsaSample:
+    cluster_rows: Array  # [N_clust], the query first
+    unclustered_rows: Array  # every other row that block deletion left
+    extra_rows: Array  # those of them that the extra MSA keeps
+    bert_mask: Array  # [N_clust, N_res], the positions to predict
+    bert_msa: Array  # [N_clust, N_res], the centres after replacement
+
+
+def delete_blocks(depth: int, config: ConfigDict, rng: np.random.Generator) -> Array:
+    """The rows that remain after Algorithm 1. The query always does."""
+    keep = np.ones(depth, bool)
+    for start in rng.integers(depth, size=config.num_blocks):
+        keep[start : start + int(depth * config.fraction)] = False
+    keep[0] = True
+    return np.flatnonzero(keep)
+
+
+def draw_msa_sample(msa: Array, config: ConfigDict, rng: np.random.Generator, *, training: bool) -> MsaSample:
+    """Choose rows and masked positions of `msa` [N_all_seq, N_res]. Only training deletes blocks."""
+    common = config.data.common
+    rows = delete_blocks(len(msa), common.block_deletion, rng) if training else np.arange(len(msa))
+    rng.shuffle(rows[1:])
+    centres, others = np.split(rows, [num_cluster_rows(config)])
+
+    shape = (len(centres), msa.shape[1])
+    bert_mask = rng.random(shape) < config.data.eval.masked_msa_replace_fraction
+    uniform = rng.integers(UNKNOWN, size=shape)
+    # A column's token in a random row is a draw from the profile of all rows.
+    from_profile = msa[rng.integers(len(msa), size=shape), np.arange(shape[1])]
+    odds = common.masked_msa
+    limits = np.cumsum([odds.uniform_prob, odds.profile_prob, odds.same_prob])
+    kind = np.searchsorted(limits, rng.random(shape), side="right")
+    replacement = np.choose(kind, [uniform, from_profile, msa[centres], MASK_TOKEN])
+    bert_msa = np.where(bert_mask, replacement, msa[centres])
+    return MsaSample(centres, others, others[: common.max_extra_msa], bert_mask, bert_msa)
+
+
+def assign_clusters(centres: Array, rows: Array) -> Array:
+    """For each of `rows`, the centre that it shares most residues with; ties go to the first."""
+    # Gaps and mask tokens never count: give the centres' a value that no row has.
+    centres = np.where(centres < GAP, centres, 255).astype(np.uint8)
+    assignment = np.zeros(len(rows), np.intp)
+    block = 2048  # rows at a time, so that they stay in cache while every centre passes over them
+    for start in range(0, len(rows), block):
+        columns = np.ascontiguousarray(rows[start : start + block].T, np.uint8)
+        shared = [(columns == centre[:, None]).sum(0, dtype=np.uint16) for centre in centres]
+        assignment[start : start + block] = np.argmax(shared, 0)
+    return assignment
+
+
+def summarise_clusters(tokens: Array, deletions: Array, cluster: Array) -> tuple[Array, Array]:
+    """Profile [N_clust, N_res, 23] and mean deletions [N_clust, N_res] of rows that belong to `cluster`."""
+    sizes = np.bincount(cluster)
+    shape = (len(sizes), tokens.shape[1])
+    cell = (cluster[:, None] * shape[1] + np.arange(shape[1])).ravel()
+    counts = np.bincount(cell * NUM_TOKENS + tokens.ravel(), minlength=shape[0] * shape[1] * NUM_TOKENS)
+    deleted = np.bincount(cell, weights=deletions.ravel())
+    divisor = sizes[:, None] + 1e-6
+    return counts.reshape(*shape, NUM_TOKENS) / divisor[..., None], deleted.reshape(shape) / divisor
+
+
+def msa_features(msa: Array, deletions: Array, sample: MsaSample, window: slice) -> Arrays:
+    """The MSA inputs for the columns in `window`. Clusters are assigned on the whole length."""
+    centres, others, extra = sample.cluster_rows, sample.unclustered_rows, sample.extra_rows
+    assignment = assign_clusters(sample.bert_msa, msa[others])
+    msa, deletions, masked = msa[:, window], deletions[:, window], sample.bert_msa[:, window]
+    profile, mean_deletions = summarise_clusters(
+        np.concatenate([masked.astype(msa.dtype), msa[others]]),
+        deletions[np.concatenate([centres, others])],
+        np.concatenate([np.arange(len(centres)), assignment]),
+    )
+    own = np.stack([np.clip(deletions[centres], 0, 1), _squash(deletions[centres])], -1)
+    parts = [one_hot(masked, NUM_TOKENS), own, profile, _squash(mean_deletions)[..., None]]
+    return {
+        "msa_feat": np.concatenate(parts, -1, dtype=np.float32),
+        "msa_mask": np.ones(masked.shape, np.float32),
+        "msa_row_mask": np.ones(len(centres), np.float32),
+        "bert_mask": sample.bert_mask[:, window].astype(np.float32),
+        "true_msa": msa[centres].astype(np.int32),
+        "extra_msa": msa[extra].astype(np.int32),
+        "extra_msa_mask": np.ones((len(extra), msa.shape[1]), np.float32),
+        "extra_msa_row_mask": np.ones(len(extra), np.float32),
+        "extra_has_deletion": np.clip(deletions[extra], 0, 1).astype(np.float32),
+        "extra_deletion_value": _squash(deletions[extra]).astype(np.float32),
+    }
+
+
+def _squash(deletions: Array) -> Array:
+    return np.arctan(deletions / 3) * (2 / np.pi)

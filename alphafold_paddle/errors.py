@@ -1,0 +1,45 @@
+"""Mistakes in what the user gave us, as opposed to faults of ours."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+class UserError(ValueError):
+    """A problem that the user can fix. The command line shows its message alone and exits with status 2."""
+
+
+@contextmanager
+def reading(path: Path, what: str) -> Iterator[None]:
+    """Turn any failure to read `path` into a UserError that names the file and the cause."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    # A damaged file makes gzip, pickle, zip and gemmi raise nearly anything.
+    except Exception as error:
+        cause = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+        raise UserError(f"cannot read {what} {path}: {cause or type(error).__name__}") from error
+
+
+@contextmanager
+def writing(path: Path, what: str) -> Iterator[None]:
+    """Turn a failure to write `path` into a UserError that names the file and the cause."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"cannot write {what} {path}: {error.strerror or error}") from error
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A hint to append to a message about an unknown `word`, or nothing."""
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f" (did you mean {close[0]!r}?)" if close else ""
+
+
+def listing(items: Iterable[str], limit: int = 10) -> str:
+    """The first `limit` items, and how many more there are."""
+    items = list(items)
+    more = f" and {len(items) - limit} more" if len(items) > limit else ""
+    return ", ".join(items[:limit]) + more

@@ -1,0 +1,95 @@
+"""`features.pkl`: a chain's sequence, MSA and templates, as AlphaFold's search pipeline leaves them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from alphafold_paddle.arrays import Array
+from alphafold_paddle.chemistry import residues
+from alphafold_paddle.errors import reading
+from alphafold_paddle.formats.pickles import read_pickle
+
+
+@dataclass(frozen=True)
+class Templates:
+    """Template hits, best first."""
+
+    aatype: Array  # [N_templ, N_res]
+    positions: Array  # [N_templ, N_res, 37, 3]
+    mask: Array  # [N_templ, N_res, 37]
+    sum_probs: Array  # [N_templ, 1]
+
+
+@dataclass(frozen=True)
+class RawFeatures:
+    """One chain's inputs, with every residue type in our own order."""
+
+    aatype: Array  # [N_res]
+    residue_index: Array  # [N_res]
+    chain_break: Array  # [N_res]
+    msa: Array  # [N_all_seq, N_res], the query first
+    deletions: Array  # [N_all_seq, N_res], residues deleted to the left of each column
+    templates: Templates
+
+    @property
+    def sequence(self) -> str:
+        return residues.decode(self.aatype)
+
+
+def read_features(path: Path) -> RawFeatures:
+    with reading(path, "the features"):
+        return parse_features(read_pickle(path))
+
+
+def parse_features(content: Mapping[str, Any]) -> RawFeatures:
+    """Check the contents of a features pickle; a ValueError names the array that is wrong."""
+    aatype = _array(content, "aatype", None, residues.NUM_TYPES).argmax(-1).astype(np.int32)
+    num_res = len(aatype)
+    msa = _array(content, "msa", None, num_res)
+    if msa.size == 0:
+        raise ValueError("'msa' is empty; it must hold at least the query")
+    if msa.min() < 0 or msa.max() > residues.GAP:
+        raise ValueError(f"'msa' holds residue types outside 0 to {residues.GAP}")
+    deletions = "deletion_matrix" if "deletion_matrix" in content else "deletion_matrix_int"
+    breaks = np.zeros(num_res)
+    if "between_segment_residues" in content:
+        breaks = _array(content, "between_segment_residues", num_res)
+    return RawFeatures(
+        aatype=aatype,
+        residue_index=_array(content, "residue_index", num_res).astype(np.int32),
+        chain_break=np.clip(breaks, 0, 1).astype(np.float32),
+        msa=residues.FROM_HHBLITS[msa.astype(np.uint8)],
+        deletions=_array(content, deletions, *msa.shape),
+        templates=_templates(content, num_res),
+    )
+
+
+def _templates(content: Mapping[str, Any], num_res: int) -> Templates:
+    if np.size(content.get("template_aatype", ())) == 0:  # no hit: the arrays are absent or of shape (0,)
+        shape = (0, num_res, 37)
+        return Templates(np.zeros(shape[:2], int), np.zeros((*shape, 3)), np.zeros(shape), np.zeros((0, 1)))
+    aatype = _array(content, "template_aatype", None, num_res, len(residues.HHBLITS_LETTERS)).argmax(-1)
+    count = len(aatype)
+    mask = "template_all_atom_mask" if "template_all_atom_mask" in content else "template_all_atom_masks"
+    return Templates(
+        aatype=residues.FROM_HHBLITS[aatype],
+        positions=_array(content, "template_all_atom_positions", count, num_res, 37, 3),
+        mask=_array(content, mask, count, num_res, 37),
+        sum_probs=np.asarray(content.get("template_sum_probs", np.zeros(count)), float).reshape(count, 1),
+    )
+
+
+def _array(content: Mapping[str, Any], key: str, *shape: int | None) -> Array:
+    """The finite numeric array `key`, of `shape`; None stands for any length."""
+    if key not in content:
+        raise ValueError(f"it has no {key!r}")
+    array = np.asarray(content[key])
+    if array.ndim != len(shape) or any(n not in (None, m) for n, m in zip(shape, array.shape, strict=True)):
+        wanted = ", ".join("any" if n is None else str(n) for n in shape)
+        raise ValueError(f"{key!r} has the shape {list(array.shape)}, not [{wanted}]")
+    if array.dtype.kind not in "biuf" or (array.dtype.kind == "f" and not np.isfinite(array).all()):
+        raise ValueError(f"{key!r} holds values that are not finite numbers")
+    return array

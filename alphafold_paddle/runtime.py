@@ -1,0 +1,151 @@
+"""Starting Paddle: check the install, make it fast and quiet, and choose the device and the threads."""
+
+import ctypes
+import functools
+import os
+import re
+import shutil
+import subprocess
+import sys
+import warnings
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+
+from alphafold_paddle.errors import UserError
+
+_OLDEST = (3, 3)
+_CPU, _GPU = "paddlepaddle", "paddlepaddle-gpu"
+_INSTALL_CPU = "python -m pip install paddlepaddle==3.3.1"
+_INSTALL_GPU = (
+    "python -m pip install paddlepaddle-gpu==3.3.1 -i https://www.paddlepaddle.org.cn/packages/stable/cu126/"
+)
+_UNINSTALL = f"python -m pip uninstall -y {_CPU} {_GPU}"
+
+
+def installed_builds() -> dict[str, str]:
+    """The version of each Paddle build that is installed."""
+    builds = {}
+    for name in (_CPU, _GPU):
+        with suppress(metadata.PackageNotFoundError):
+            builds[name] = metadata.version(name)
+    return builds
+
+
+def check_install(builds: dict[str, str]) -> None:
+    advice = f"\n  for NVIDIA GPUs: {_INSTALL_GPU}\n  for CPUs:        {_INSTALL_CPU}"
+    if not builds:
+        raise UserError(f"PaddlePaddle is not installed. Install one build:{advice}")
+    if len(builds) > 1:
+        raise UserError(
+            f"{_CPU} and {_GPU} are both installed, and overwrite each other. "
+            f"Run `{_UNINSTALL}`, then install one:{advice}"
+        )
+    ((name, version),) = builds.items()
+    # A build from source calls itself 0.0.0.
+    if (0, 0) < tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST:
+        raise UserError(
+            f"{name} {version} is too old: 3.3 is needed, and its GPU build is not on PyPI. "
+            f"Run `{_UNINSTALL}`, then install one build:{advice}"
+        )
+
+
+def has_nvidia_gpu() -> bool:
+    tool = shutil.which("nvidia-smi")
+    if tool is None or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
+    try:
+        return b"GPU 0" in subprocess.run([tool, "-L"], capture_output=True, timeout=20).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return False
+
+
+def cpu_description() -> str:
+    """The lines of /proc/cpuinfo that say who made the processor and what it can do; empty elsewhere."""
+    with suppress(OSError):
+        first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+        return "\n".join(re.findall(r"^(?:vendor_id|model name|flags|Features|CPU part).*", first, re.M))
+    return ""
+
+
+@functools.cache
+def start_paddle() -> None:
+    """Import Paddle. Call this first: some settings are read only when its libraries load."""
+    check_install(installed_builds())
+    cpu = cpu_description().split()
+    if "AuthenticAMD" in cpu and "avx2" in cpu:  # left alone, MKL takes a far slower path on AMD
+        os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "7" if "avx512vl" in cpu else "5")
+    os.environ.setdefault("KMP_BLOCKTIME", "1")  # idle threads soon leave the cores to the data workers
+    _keep_freed_memory()
+
+    # Paddle sets this variable to 1 where it is unset, and warns where it is not 1.
+    threads = _default_threads()
+    os.environ["OMP_NUM_THREADS"] = "1"
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="No ccache found")
+        import paddle
+
+    # Views that are not contiguous make every later op copy them, slowly.
+    paddle.set_flags({"FLAGS_use_stride_kernel": False})
+    set_threads(threads)
+
+
+def _keep_freed_memory() -> None:
+    """Stop glibc from returning large blocks to the system, whose page faults would take half a step."""
+    trim_threshold, mmap_max = -1, -4
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(mmap_max, 0)
+        mallopt(trim_threshold, -1)
+
+
+def _default_threads() -> int:
+    """OMP_NUM_THREADS, or else this machine's cores shared among its ranks."""
+    asked, ranks = os.environ.get("OMP_NUM_THREADS", ""), int(os.environ.get("PADDLE_LOCAL_SIZE", 1))
+    # The launcher imports Paddle, so its ranks inherit a 1 that nobody chose.
+    if asked.isdigit() and int(asked) > (1 if "PADDLE_LOCAL_SIZE" in os.environ else 0):
+        return int(asked)
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return max(cores // ranks, 1)
+
+
+_threads = 1
+
+
+def set_threads(count: int) -> None:
+    """The CPU threads of Paddle's ops and of ours."""
+    import paddle
+
+    global _threads
+    _threads = count
+    paddle.base.core.set_num_threads(count)
+
+
+def num_threads() -> int:
+    return _threads
+
+
+def select_device(wanted: str) -> tuple[str, str | None]:
+    """Make `auto`, `cpu`, `gpu` or `gpu:N` the current device. Returns it, and any warning to show."""
+    import paddle
+
+    built_for_gpu = paddle.device.is_compiled_with_cuda()
+    gpus = paddle.device.cuda.device_count() if built_for_gpu else 0
+    switch = f"this is Paddle's CPU build. For GPUs, run `{_UNINSTALL}` and then `{_INSTALL_GPU}`"
+    warning = None
+    if wanted == "auto" and not gpus:
+        if built_for_gpu:
+            warning = "Running on the CPU: Paddle's GPU build sees no GPU"
+        elif has_nvidia_gpu():
+            warning = f"Running on the CPU although this machine has a GPU: {switch}"
+        wanted = "cpu"
+    if wanted == "cpu":
+        paddle.set_device("cpu")
+        return "cpu", warning
+
+    # The launcher gives each rank its card in this variable.
+    index = int(wanted.partition(":")[2] or os.environ.get("FLAGS_selected_gpus", "0").split(",")[0])  # noqa: SIM112
+    if index >= gpus:
+        raise UserError(f"--device {wanted}: " + (f"Paddle sees {gpus} GPUs" if built_for_gpu else switch))
+    paddle.set_device(f"gpu:{index}")
+    paddle.base.core.set_cublas_switch(False)  # no TF32: geometry and losses need true fp32 products
+    return f"gpu:{index}", None

@@ -1,0 +1,3 @@
+from alphafold_paddle.runtime import start_paddle
+
+start_paddle()
