@@ -1,0 +1,83 @@
+"""Compiling the kernels into a cache, once for each processor, compiler and version of the source."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+import paddle
+
+from alphafold_paddle.runtime import cpu_description
+
+_SOURCES = Path(__file__).with_name("csrc")
+_NATIVE = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
+
+
+class KernelError(RuntimeError):
+    """Why the fused kernels cannot be used, in one line."""
+
+
+def cache_dir() -> Path:
+    if chosen := os.environ.get("ALPHAFOLD_PADDLE_CACHE"):
+        return Path(chosen).absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "alphafold-paddle"
+
+
+@functools.cache
+def load_library() -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(build_library()))
+    except OSError as error:
+        raise KernelError(f"they cannot be built in {cache_dir()} (ALPHAFOLD_PADDLE_CACHE): {error}") from error
+
+
+def build_library(target: Sequence[str] = (_NATIVE,)) -> Path:
+    """The shared library for the `target` flags, compiled unless the cache has it."""
+    compiler = _find_compiler()
+    command = [*compiler, "-std=c++17", "-O3", *target, "-ffp-contract=fast", "-fopenmp", "-fPIC", "-shared"]
+    # Use Paddle's OpenMP runtime where it ships one: two thread pools would fight for the cores.
+    openmp = Path(paddle.__file__).with_name("libs") / "libiomp5.so"
+    libraries = [f"-L{openmp.parent}", f"-l:{openmp.name}"] if openmp.exists() else []
+
+    version = subprocess.run([*compiler, "--version"], capture_output=True).stdout
+    identity = repr((command, bool(libraries), version, platform.machine(), cpu_description())).encode()
+    sources = b"".join(path.read_bytes() for path in sorted(_SOURCES.iterdir()))
+    library = cache_dir() / f"kernels-{hashlib.sha256(identity + sources).hexdigest()[:20]}.so"
+    if not library.exists():
+        _compile([*command, *map(str, sorted(_SOURCES.glob("*.cc"))), *libraries], library)
+    return library
+
+
+def _find_compiler() -> list[str]:
+    chosen = shlex.split(os.environ.get("CXX", ""))
+    for command in [chosen] if chosen else [["g++"], ["c++"], ["clang++"]]:
+        if shutil.which(command[0]):
+            return command
+    raise KernelError(f"no C++ compiler was found ({f'CXX is {chosen[0]}' if chosen else 'install g++'})")
+
+
+def _compile(command: list[str], library: Path) -> None:
+    """Of ranks that start together, one compiles and the others wait; none sees half a file."""
+    try:
+        import fcntl
+    except ImportError as error:
+        raise KernelError("they are built on Linux and macOS only") from error
+
+    library.parent.mkdir(parents=True, exist_ok=True)
+    with library.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if library.exists():
+            return
+        # Named apart even so: some network file systems keep their locks to one machine.
+        partial = library.with_suffix(f".{platform.node()}.{os.getpid()}.partial")
+        result = subprocess.run([*command, "-o", str(partial)], capture_output=True)
+        if result.returncode != 0:
+            library.with_suffix(".log").write_bytes(result.stdout + result.stderr)
+            raise KernelError(f"{command[0]} could not compile them: see {library.with_suffix('.log')}")
+        partial.replace(library)

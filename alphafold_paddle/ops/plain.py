@@ -1,0 +1,113 @@
+"""Every hot operation in plain Paddle: the statement of what each computes, and the path that runs anywhere."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import paddle
+import paddle.nn.functional as F
+from paddle import Tensor
+
+from alphafold_paddle.ops.precision import Precision
+from alphafold_paddle.ops.recompute import recompute
+
+LAYER_NORM_EPSILON = 1e-5
+MASKED_LOGIT = -1e9
+# Attention with more logits than this (1 GiB of them) works a few rows at a time, and stores none.
+MAX_LOGITS = 2**28
+
+
+@dataclass(frozen=True)
+class Ops:
+    """Inputs may be fp32 or bf16. Results, but for `swap`'s, have the policy's type for activations."""
+
+    precision: Precision = Precision.FP32
+    name: ClassVar[str] = "plain"
+
+    @property
+    def fp32(self) -> "Ops":
+        """The same back end in full precision."""
+        return replace(self, precision=Precision.FP32)
+
+    def linear(self, x: Tensor, weights: Tensor, bias: Tensor | None = None, rectify: bool = False) -> Tensor:
+        """x [..., in] times weights [in, out], plus bias [out]. With `rectify`, of relu(x)."""
+        y = self._product(F.relu(_computable(x)) if rectify else x, weights)
+        return self._result(y if bias is None else y + bias.astype(y.dtype))
+
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        """[B, M, K] times [B, K, N]."""
+        return self._result(self._product(a, b))
+
+    def layer_norm(self, x: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
+        """Over the last axis. Paddle's GPU kernel, too, takes the statistics of bf16 rows in fp32."""
+        return self._result(F.layer_norm(_computable(x), x.shape[-1:], scale, offset, epsilon=LAYER_NORM_EPSILON))
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, bias: Tensor | None = None, gate: Tensor | None = None
+    ) -> Tensor:
+        """sigmoid(gate) * softmax(q k^T / sqrt(c) + bias) v, over the keys that `mask` keeps.
+
+        q: [B, Q, H, c]. k: [B, K, H, c]. v: [B, K, H, c_v]. mask: [B, K]. bias: [H, Q, K], shared by all B.
+        gate and the result: [B, Q, H, c_v].
+        """
+        # Not Paddle's flash attention: it returns no gradient for the bias, which would stop learning.
+        shared = [] if bias is None else [bias]
+        rows = max(MAX_LOGITS // (q.shape[1] * q.shape[2] * k.shape[1]), 1)
+        if rows >= q.shape[0]:
+            (out,) = self._attend(q, k, v, mask, *shared)
+        else:
+            sizes = [min(rows, q.shape[0] - start) for start in range(0, q.shape[0], rows)]
+            chunks = zip(*(paddle.split(x, sizes) for x in (q, k, v, mask)), strict=True)
+            out = paddle.concat([recompute(self._attend, *chunk, *shared)[0] for chunk in chunks])
+        return self.gate(out, gate)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, bias: Tensor | None = None) -> tuple[Tensor]:
+        logits = self._product(q.transpose([0, 2, 1, 3]), k.transpose([0, 2, 3, 1]))
+        logits = logits.astype("float32") * q.shape[-1] ** -0.5
+        if bias is not None:
+            logits = logits + bias.astype("float32")
+        keep = mask[:, None, None, :]
+        weights = F.softmax(logits * keep + (1 - keep) * MASKED_LOGIT)
+        return (self._product(weights, v.transpose([0, 2, 1, 3])).transpose([0, 2, 1, 3]),)
+
+    def gate(self, x: Tensor, logits: Tensor | None = None, factor: Tensor | None = None) -> Tensor:
+        """x [..., c] times sigmoid(logits [..., c]), times a constant `factor` [...] such as a mask."""
+        x = _computable(x)
+        if logits is not None:
+            x = x * F.sigmoid(_computable(logits)).astype(x.dtype)
+        if factor is not None:
+            x = x * factor.unsqueeze(-1).astype(x.dtype)
+        return self._result(x)
+
+    def add(self, x: Tensor, update: Tensor, keep: Tensor | None = None) -> Tensor:
+        """x + update * keep, all [A, B, c]; the constant dropout mask `keep` may have 1 for A or B."""
+        x, update = _computable(x), _computable(update)
+        if keep is not None:
+            update = update * keep.astype(update.dtype)
+        return self._result(x + update.astype(x.dtype))
+
+    def swap(self, x: Tensor, axis: int = 0) -> Tensor:
+        """Exchange `axis` with the next."""
+        order = list(range(x.ndim))
+        order[axis : axis + 2] = axis + 1, axis
+        return x.transpose(order)
+
+    def _product(self, a: Tensor, b: Tensor) -> Tensor:
+        """bf16 operands and result, summed in fp32: on a CPU by rounding around an fp32 product."""
+        if not self.precision.bf16_products:
+            return paddle.matmul(a.astype("float32"), b.astype("float32"))
+        product = paddle.matmul(_computable(a.astype("bfloat16")), _computable(b.astype("bfloat16")))
+        return _computable(product.astype("bfloat16").astype(self.precision.activations))
+
+    def _result(self, x: Tensor) -> Tensor:
+        return x.astype(self.precision.activations)
+
+
+def _computable(x: Tensor) -> Tensor:
+    """Paddle has almost no bf16 kernels for CPUs, so there we compute in fp32 and round the result."""
+    return x.astype("float32") if x.place.is_cpu_place() else x
+
+
+def as_matrix(x: Tensor, row_axes: int = 1) -> Tensor:
+    """Flatten the first `row_axes` axes into rows and the others into columns."""
+    return x.reshape([math.prod(x.shape[:row_axes]), -1])

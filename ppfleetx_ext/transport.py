@@ -1,0 +1,172 @@
+"""Groups of ranks and their collectives: NCCL's own on GPUs, and on CPUs gloo's with stand-ins.
+
+Every workaround for gloo is in this file. Nothing here is differentiable; see `collectives`.
+"""
+
+import contextlib
+import io
+import os
+import socket
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+from unittest import mock
+
+import paddle
+import paddle.distributed as dist
+from paddle import Tensor
+from paddle.base import core
+
+T = TypeVar("T")
+
+
+class Group:
+    """Some ranks, this process among them, on NCCL. In a group of one, every collective does nothing."""
+
+    def __init__(self, ranks: Sequence[int] = (0,), rank: int = 0, handle: Any = None) -> None:
+        self.ranks = tuple(ranks)  # numbered in the world
+        self.rank = rank  # this process, numbered in the group
+        self.size = len(self.ranks)
+        self._handle = handle
+
+    def _meet(self) -> None:
+        """Called before every collective."""
+
+    def all_reduce_(self, x: Tensor) -> None:
+        """Sum over the ranks, in place."""
+        if self.size > 1:
+            self._meet()
+            dist.all_reduce(x, group=self._handle)
+
+    def broadcast_(self, x: Tensor) -> None:
+        """Take the first rank's value, in place."""
+        if self.size > 1:
+            self._meet()
+            dist.broadcast(x, src=self.ranks[0], group=self._handle)
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        """[n, ...] to [size * n, ...], in rank order."""
+        if self.size == 1:
+            return x
+        self._meet()
+        out = paddle.empty([self.size * x.shape[0], *x.shape[1:]], x.dtype)
+        dist.stream.all_gather(out, x.contiguous(), group=self._handle)
+        return out
+
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        """[size * n, ...] to this rank's [n, ...] of the sum over the ranks."""
+        if self.size == 1:
+            return x
+        out = paddle.empty([x.shape[0] // self.size, *x.shape[1:]], x.dtype)
+        dist.stream.reduce_scatter(out, x.contiguous(), group=self._handle)
+        return out
+
+    def all_to_all(self, x: Tensor) -> Tensor:
+        """[size, ...] to [size, ...]: entry r goes to rank r, and entry r of the result came from it."""
+        if self.size == 1:
+            return x
+        out = paddle.empty(x.shape, x.dtype)
+        dist.stream.alltoall_single(out, x.contiguous(), group=self._handle)
+        return out
+
+    def all_gather_objects(self, value: T) -> list[T]:
+        """Every rank's value, in rank order."""
+        if self.size == 1:
+            return [value]
+        self._meet()
+        values: list[T] = []
+        dist.all_gather_object(values, value, group=self._handle)
+        return values
+
+    def my_rows(self, x: Tensor) -> Tensor:
+        """This rank's equal share of the first axis."""
+        share = x.shape[0] // self.size
+        return x if self.size == 1 else x[self.rank * share : (self.rank + 1) * share]
+
+
+class GlooGroup(Group):
+    """Gloo lacks all-to-all and reduce-scatter, and gives up on a collective after a fixed 30 s."""
+
+    def __init__(self, ranks: Sequence[int], rank: int, handle: Any) -> None:
+        super().__init__(ranks, rank, handle)
+        self._store = core.create_or_get_global_tcp_store()
+        self._meetings = 0
+
+    def _meet(self) -> None:
+        """Wait in the store, where there is no time limit, until every member has arrived."""
+        self._meetings += 1
+        key, start = f"arrivals/{self._handle.id}", time.monotonic()
+        arrivals = self._store.add(key, 1)
+        while arrivals < self._meetings * self.size:
+            # Polling one counter, unlike waiting on a fresh key each time, does not grow the store.
+            time.sleep(min(1e-4 + (time.monotonic() - start) / 10, 0.1))
+            arrivals = self._store.add(key, 0)
+
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        return self.all_to_all(x.reshape([self.size, -1, *x.shape[1:]])).sum(0)
+
+    def all_to_all(self, x: Tensor) -> Tensor:
+        self._meet()
+        x, parts = x.contiguous(), [paddle.empty(x.shape[1:], x.dtype) for _ in self.ranks]
+        for source, part in zip(self.ranks, parts, strict=True):
+            dist.stream.scatter(part, x, src=source, group=self._handle)
+        return paddle.stack(parts)
+
+
+def join_world() -> Group:
+    """Join the launcher's other ranks, over NCCL if the current device is a GPU and otherwise over gloo."""
+    os.environ["PADDLE_DISTRI_BACKEND"] = "gloo" if _on_cpu() else "nccl"
+    with contextlib.redirect_stdout(io.StringIO()):  # a banner of Paddle's flags
+        handle = dist.init_parallel_env()
+    return _wrap(range(dist.get_world_size()), handle)
+
+
+def split_world(world: Group, partition: Sequence[Sequence[int]]) -> Group:
+    """Make a group of each part, and return this rank's. Every rank must make the same calls."""
+    if len(partition) == 1:
+        return world
+    if len(partition) == world.size:
+        return Group([world.rank])
+    world._meet()
+    with _private_stores() if _on_cpu() else contextlib.nullcontext():
+        handles = [dist.new_group(list(ranks)) for ranks in partition]
+    return next(_wrap(ranks, h) for ranks, h in zip(partition, handles, strict=True) if world.rank in ranks)
+
+
+def leave_world(world: Group) -> None:
+    """Part in order: the first rank hosts the store, which the others may still be polling."""
+    world.all_reduce_(signal := paddle.zeros([1]))
+    signal.item()
+
+
+def _on_cpu() -> bool:
+    return paddle.get_device() == "cpu"
+
+
+def _wrap(ranks: Sequence[int], handle: Any) -> Group:
+    return (GlooGroup if _on_cpu() else Group)(ranks, list(ranks).index(dist.get_rank()), handle)
+
+
+_stores: list[Any] = []  # a group's store must live as long as the group
+
+
+@contextlib.contextmanager
+def _private_stores() -> Iterator[None]:
+    """All gloo groups rendezvous under the same keys, and so cross wires; give each a store of its own."""
+    create = dist.collective._new_process_group_impl
+
+    def create_apart(backend: str, store: Any, rank: int, size: int, name: str, **options: Any) -> Any:
+        if rank == 0:
+            host = os.environ["PADDLE_CURRENT_ENDPOINT"].rpartition(":")[0]
+            with socket.socket() as probe:
+                probe.bind((host, 0))
+                port = probe.getsockname()[1]
+            _stores.append(core.TCPStore(host, port, True, 0))
+            store.set(f"store/{name}", f"{host}:{port}")
+        else:
+            host, _, port = store.get(f"store/{name}").decode().rpartition(":")
+            _stores.append(core.TCPStore(host, int(port), False, 0))
+        return create(backend, _stores[-1], rank, size, name, **options)
+
+    with mock.patch.object(dist.collective, "_new_process_group_impl", create_apart):
+        yield
