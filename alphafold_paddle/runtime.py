@@ -87,6 +87,8 @@ def start_paddle() -> None:
 
     # Views that are not contiguous make every later op copy them, slowly.
     paddle.set_flags({"FLAGS_use_stride_kernel": False})
+    if paddle.device.is_compiled_with_cuda():
+        paddle.base.core.set_cublas_switch(False)  # no TF32: geometry and losses need true fp32 products
     set_threads(threads)
 
 
@@ -147,5 +149,4 @@ def select_device(wanted: str) -> tuple[str, str | None]:
     if index >= gpus:
         raise UserError(f"--device {wanted}: " + (f"Paddle sees {gpus} GPUs" if built_for_gpu else switch))
     paddle.set_device(f"gpu:{index}")
-    paddle.base.core.set_cublas_switch(False)  # no TF32: geometry and losses need true fp32 products
     return f"gpu:{index}", None

@@ -6,6 +6,8 @@ from alphafold_paddle.arrays import Array, Arrays, one_hot
 from alphafold_paddle.chemistry import atoms, residues
 from alphafold_paddle.chemistry.rigid_groups import rotation_from_axes
 
+TEMPLATE_ATOM_KEYS = ("template_aatype", "template_all_atom_positions", "template_all_atom_masks")
+
 
 def pseudo_beta(aatype: Array, positions: Array, mask: Array) -> tuple[Array, Array]:
     """CB, or CA for glycine: [..., 3] positions and their [...] mask."""
@@ -43,9 +45,8 @@ def torsion_angles(aatype: Array, positions: Array, mask: Array) -> tuple[Array,
 
 def template_torsion_features(features: Arrays) -> Arrays:
     """`template_angle_feat` [N_templ, N_res, 57], and the mask of its MSA rows: where psi is defined."""
-    keys = ("template_aatype", "template_all_atom_positions", "template_all_atom_masks")
     rows, row_masks = [], []
-    for aatype, positions, mask in zip(*(features[key] for key in keys), strict=True):
+    for aatype, positions, mask in zip(*(features[key] for key in TEMPLATE_ATOM_KEYS), strict=True):
         sin_cos, defined = torsion_angles(aatype, positions, mask)
         flip = np.pad(atoms.CHI_PI_PERIODIC[np.clip(aatype, 0, residues.UNKNOWN)], ((0, 0), (3, 0)))
         alternative = sin_cos * (1 - 2 * flip[..., None])

@@ -1,6 +1,5 @@
 """Every hot operation in plain Paddle: the statement of what each computes, and the path that runs anywhere."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -106,8 +105,3 @@ class Ops:
 def _computable(x: Tensor) -> Tensor:
     """Paddle has almost no bf16 kernels for CPUs, so there we compute in fp32 and round the result."""
     return x.astype("float32") if x.place.is_cpu_place() else x
-
-
-def as_matrix(x: Tensor, row_axes: int = 1) -> Tensor:
-    """Flatten the first `row_axes` axes into rows and the others into columns."""
-    return x.reshape([math.prod(x.shape[:row_axes]), -1])

@@ -1,0 +1,1 @@
+"""Frames, distances and the placing of atoms, on tensors. Always fp32."""

@@ -1,0 +1,91 @@
+"""Rigid transforms, as rotation matrices and as quaternions."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from alphafold_paddle.arrays import Array
+from alphafold_paddle.geometry.tables import Table
+
+
+def _hamilton_product() -> Array:
+    """[4, 4, 4]: the product of the quaternion units a and b, as a quaternion."""
+    table = np.zeros((4, 4, 4))
+    table[0], table[:, 0] = np.eye(4), np.eye(4)
+    for i, j, k in ((1, 2, 3), (2, 3, 1), (3, 1, 2)):
+        table[i, i, 0], table[i, j, k], table[j, i, k] = -1, 1, -1
+    return table
+
+
+# Both maps are linear in a product of two components, so that each is one matrix product.
+_H = _hamilton_product()
+_TIMES_VECTOR = Table(_H[:, 1:].reshape(12, 4))
+_TO_ROTATION = Table(np.einsum("ajm,mbi,b->abij", _H[:, 1:], _H[:, :, 1:], [1, -1, -1, -1]).reshape(16, 9))  # q v q*
+
+
+def _outer(a: Tensor, b: Tensor) -> Tensor:
+    return (a.unsqueeze(-1) * b.unsqueeze(-2)).flatten(-2)
+
+
+@dataclass(frozen=True)
+class Frames:
+    """x -> rotation x + translation."""
+
+    rotation: Tensor  # [..., 3, 3]
+    translation: Tensor  # [..., 3]
+
+    @classmethod
+    def from_flat(cls, flat: Tensor) -> "Frames":
+        """From [..., 12]: the rotation by rows, then the translation."""
+        rotation, translation = paddle.split(flat, [9, 3], axis=-1)
+        return cls(rotation.reshape([*flat.shape[:-1], 3, 3]), translation)
+
+    @classmethod
+    def from_affine(cls, affine: Tensor) -> "Frames":
+        """From [..., 7]: a unit quaternion (w, x, y, z), then the translation."""
+        quaternion, translation = paddle.split(affine, [4, 3], axis=-1)
+        rotation = paddle.matmul(_outer(quaternion, quaternion), _TO_ROTATION.tensor)
+        return cls(rotation.reshape([*affine.shape[:-1], 3, 3]), translation)
+
+    def to_flat(self) -> Tensor:
+        return paddle.concat([self.rotation.flatten(-2), self.translation], -1)
+
+    def apply(self, points: Tensor) -> Tensor:
+        """Each frame's own points [..., P, 3], from local to global coordinates."""
+        return paddle.matmul(points, self.rotation, transpose_y=True) + self.translation.unsqueeze(-2)
+
+    def invert_apply(self, points: Tensor) -> Tensor:
+        """Each frame's own points [..., P, 3], from global to local coordinates."""
+        return paddle.matmul(points - self.translation.unsqueeze(-2), self.rotation)
+
+    def compose(self, inner: "Frames") -> "Frames":
+        translation = self.apply(inner.translation.unsqueeze(-2)).squeeze(-2)
+        return Frames(paddle.matmul(self.rotation, inner.rotation), translation)
+
+    def __getitem__(self, index: Any) -> "Frames":
+        """Index the leading axes."""
+        return Frames(self.rotation[index], self.translation[index])
+
+
+def identity_affines(count: int) -> Tensor:
+    return paddle.eye(1, 7).tile([count, 1])
+
+
+def update_affines(affine: Tensor, frames: Frames, update: Tensor) -> Tensor:
+    """Algorithm 23: compose `affine` [N, 7], whose `frames` are given, with an update (b, c, d, x, y, z)."""
+    quaternion, (turn, shift) = affine[:, :4], paddle.split(update, 2, axis=-1)
+    quaternion = quaternion + paddle.matmul(_outer(quaternion, turn), _TIMES_VECTOR.tensor)
+    quaternion = quaternion * quaternion.square().sum(-1, keepdim=True).rsqrt()
+    return paddle.concat([quaternion, frames.apply(shift.unsqueeze(-2)).squeeze(-2)], -1)
+
+
+def stop_rotation_gradient(affine: Tensor) -> Tensor:
+    return paddle.concat([affine[:, :4].detach(), affine[:, 4:]], -1)
+
+
+def scale_translation(affine: Tensor, scale: float) -> Tensor:
+    quaternion, translation = paddle.split(affine, [4, 3], axis=-1)
+    return paddle.concat([quaternion, translation * scale], -1)

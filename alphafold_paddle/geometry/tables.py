@@ -1,0 +1,29 @@
+"""Constant arrays as tensors, copied to each device once."""
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from alphafold_paddle.arrays import Array
+
+
+class Table:
+    def __init__(self, array: Array) -> None:
+        self._array = array.astype(np.float32 if array.dtype.kind == "f" else np.int64)
+        self._copies: dict[str, Tensor] = {}
+
+    @property
+    def tensor(self) -> Tensor:
+        device = paddle.get_device()
+        if device not in self._copies:
+            self._copies[device] = paddle.to_tensor(self._array)
+        return self._copies[device]
+
+    def __getitem__(self, rows: Tensor) -> Tensor:
+        """The table's rows at the indices [N]."""
+        return paddle.gather(self.tensor, rows)
+
+
+def one_hot(indices: Tensor, depth: int) -> Tensor:
+    """[...] integers to [..., depth] fp32. Unlike Paddle's, an index out of range (in padding) gives zeros."""
+    return (indices.unsqueeze(-1) == paddle.arange(depth, dtype=indices.dtype)).astype("float32")

@@ -1,0 +1,80 @@
+"""The frame aligned point error (Algorithm 28), and the naming of symmetric atoms (Algorithm 26)."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from alphafold_paddle.chemistry import atoms
+from alphafold_paddle.geometry.distances import squared_aligned_errors, squared_distances
+from alphafold_paddle.geometry.frames import Frames
+from alphafold_paddle.losses.labels import Labels
+
+_ambiguous = np.flatnonzero(atoms.ATOM14_IS_AMBIGUOUS.any(0))
+_AMBIGUOUS_SLOTS = slice(int(_ambiguous.min()), int(_ambiguous.max()) + 1)
+
+
+@dataclass(frozen=True)
+class Target:
+    """True frames [F] and points [P, 3], with their masks."""
+
+    frames: Frames
+    frame_mask: Tensor
+    points: Tensor
+    point_mask: Tensor
+
+    def squared_errors(self, frames: Frames, points: Tensor) -> Tensor:
+        """[..., F, P], for predicted frames [..., F] and points [..., P, 3]."""
+        # Centred, since a structure may lie thousands of A from the origin; and with padding zeroed.
+        frame_mask, point_mask = self.frame_mask.unsqueeze(-1), self.point_mask.unsqueeze(-1)
+        centre = (self.points * point_mask).sum(0) / point_mask.sum().clip(min=1)
+        true_frames = Frames(
+            self.frames.rotation * frame_mask.unsqueeze(-1), (self.frames.translation - centre) * frame_mask
+        )
+        return squared_aligned_errors(frames, points, true_frames, (self.points - centre) * point_mask)
+
+    def fape(self, frames: Frames, points: Tensor, clamp: float | None, length_scale: float) -> Tensor:
+        """[...]."""
+        errors = (self.squared_errors(frames, points) + 1e-4).sqrt()
+        if clamp is not None:
+            errors = errors.clip(max=clamp)
+        total = (paddle.matmul(errors, self.point_mask) * self.frame_mask).sum(-1)
+        return total / (length_scale * (1e-4 + self.frame_mask.sum() * self.point_mask.sum()))
+
+
+def backbone_target(labels: Labels) -> Target:
+    frames = Frames.from_affine(labels.backbone_affine_tensor)
+    return Target(frames, labels.backbone_affine_mask, frames.translation, labels.backbone_affine_mask)
+
+
+def all_atom_target(labels: Labels, use_alternative: Tensor) -> Target:
+    """Every rigid group and atom, under the naming that `use_alternative` [N_res] chooses."""
+
+    def choose(given: Tensor, alternative: Tensor) -> Tensor:
+        choice = use_alternative.reshape([-1] + [1] * (given.ndim - 1))
+        return paddle.where(choice, alternative, given).flatten(0, 1)
+
+    return Target(
+        Frames.from_flat(choose(labels.rigidgroups_gt_frames, labels.rigidgroups_alt_gt_frames)),
+        labels.rigidgroups_gt_exists.flatten(),
+        choose(labels.atom14_gt_positions, labels.atom14_alt_gt_positions),
+        choose(labels.atom14_gt_exists, labels.atom14_alt_gt_exists),
+    )
+
+
+def alternative_naming_is_better(predicted: Tensor, labels: Labels) -> Tensor:
+    """[N_res] bool: whether exchanged names bring a residue's distances to unambiguous atoms nearer the truth."""
+
+    def distances(positions: Tensor) -> Tensor:
+        return (squared_distances(positions[:, _AMBIGUOUS_SLOTS].flatten(0, 1), positions.flatten(0, 1)) + 1e-10).sqrt()
+
+    ambiguous = (labels.atom14_gt_exists * labels.atom14_atom_is_ambiguous)[:, _AMBIGUOUS_SLOTS]
+    unambiguous = (labels.atom14_gt_exists * (1 - labels.atom14_atom_is_ambiguous)).flatten()
+    ours = distances(predicted.detach())
+
+    def error(true: Tensor) -> Tensor:
+        by_atom = paddle.matmul((ours - distances(true)).abs(), unambiguous)
+        return (by_atom.reshape(ambiguous.shape) * ambiguous).sum(-1)
+
+    return error(labels.atom14_alt_gt_positions) < error(labels.atom14_gt_positions)

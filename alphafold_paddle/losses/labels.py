@@ -1,0 +1,44 @@
+"""What the losses read of the truth, as tensors on the current device."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from paddle import Tensor
+
+from alphafold_paddle.arrays import Array
+from alphafold_paddle.errors import UserError
+from alphafold_paddle.model.inputs import tensors_from
+
+
+@dataclass(frozen=True)
+class Labels:
+    all_atom_positions: Tensor  # [N_res, 37, 3]
+    all_atom_mask: Tensor  # [N_res, 37]
+    pseudo_beta: Tensor  # [N_res, 3]
+    pseudo_beta_mask: Tensor  # [N_res]
+    backbone_affine_tensor: Tensor  # [N_res, 7]
+    backbone_affine_mask: Tensor  # [N_res]
+    chi_angles: Tensor  # [N_res, 4]
+    chi_mask: Tensor  # [N_res, 4]
+    atom14_gt_positions: Tensor  # [N_res, 14, 3]
+    atom14_alt_gt_positions: Tensor  # the same, with symmetric atoms' names exchanged
+    atom14_gt_exists: Tensor  # [N_res, 14]
+    atom14_alt_gt_exists: Tensor
+    atom14_atom_is_ambiguous: Tensor
+    rigidgroups_gt_frames: Tensor  # [N_res, 8, 12]
+    rigidgroups_alt_gt_frames: Tensor
+    rigidgroups_gt_exists: Tensor  # [N_res, 8]
+    true_msa: Tensor  # [N_clust, N_res]
+    bert_mask: Tensor  # [N_clust, N_res]
+    resolution: float
+    use_clamped_fape: bool
+
+    @classmethod
+    def from_arrays(
+        cls, labels: Mapping[str, Array], last_pass: Mapping[str, Array], use_clamped_fape: bool = True
+    ) -> "Labels":
+        """The masked MSA's truth is among the features of the pass that is scored."""
+        if "resolution" not in labels:
+            raise UserError("the labels lack resolution; it is 0 for a structure that has none")
+        resolution, arrays = float(labels["resolution"].item()), {**last_pass, **labels}
+        return tensors_from(cls, arrays, "labels", resolution=resolution, use_clamped_fape=use_clamped_fape)

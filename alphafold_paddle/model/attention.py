@@ -1,0 +1,122 @@
+"""Attention along the rows of a grid. Column attention is the same layer on the transposed grid."""
+
+from paddle import Tensor
+
+from alphafold_paddle.model.context import Context
+from alphafold_paddle.model.initializers import Final, glorot, normal, ones, zeros
+from alphafold_paddle.model.layers import LayerNorm, Module
+from alphafold_paddle.ops.plain import Ops
+
+
+def _project(x: Tensor, weights: Tensor, ops: Ops, bias: Tensor | None = None) -> Tensor:
+    """[..., c] to [..., H, c_head], by weights [c, H, c_head]."""
+    flat = ops.linear(x, weights.flatten(1), None if bias is None else bias.flatten())
+    return flat.reshape([*x.shape[:-1], *weights.shape[1:]])
+
+
+class Attention(Module):
+    """Multi-head attention of queries [B, Q, c_q] to a memory [B, K, c_kv], giving [B, Q, c_q]."""
+
+    def __init__(
+        self, c_q: int, c_kv: int, heads: int, key_dim: int, value_dim: int, gating: bool, shared_memory: bool = False
+    ) -> None:
+        """With `shared_memory`, all heads read the same keys and values."""
+        super().__init__()
+        c_key, c_value, head_axis = key_dim // heads, value_dim // heads, [] if shared_memory else [heads]
+        self.query_w = self.parameter([c_q, heads, c_key], glorot)
+        self.key_w = self.parameter([c_kv, *head_axis, c_key], glorot)
+        self.value_w = self.parameter([c_kv, *head_axis, c_value], glorot)
+        self.gating = gating
+        if gating:
+            self.gating_w = self.parameter([c_q, heads, c_value], zeros)
+            self.gating_b = self.parameter([heads, c_value], ones)
+        self.output_w = self.parameter([heads, c_value, c_q], Final(glorot))
+        self.output_b = self.parameter([c_q], zeros)
+
+    def forward(self, queries: Tensor, memory: Tensor, mask: Tensor, bias: Tensor | None, ops: Ops) -> Tensor:
+        """mask: [B, K]. bias: [H, Q, K]."""
+        q = _project(queries, self.query_w, ops)
+        k, v = _project(memory, self.key_w, ops), _project(memory, self.value_w, ops)
+        gate = _project(queries, self.gating_w, ops, self.gating_b) if self.gating else None
+        return self._output(ops.attention(q, k, v, mask, bias, gate), ops)
+
+    def _output(self, heads: Tensor, ops: Ops) -> Tensor:
+        return ops.linear(heads.flatten(-2), self.output_w.flatten(0, 1), self.output_b)
+
+
+class GlobalAttention(Attention):
+    """Algorithm 19: one query for each row, so that the cost is linear in the row's length."""
+
+    def __init__(self, channels: int, heads: int) -> None:
+        super().__init__(channels, channels, heads, channels, channels, gating=True, shared_memory=True)
+
+    def forward(self, queries: Tensor, memory: Tensor, mask: Tensor, bias: Tensor | None, ops: Ops) -> Tensor:
+        weights = mask / (mask.sum(-1, keepdim=True) + 1e-10)
+        mean = ops.fp32.matmul(weights.unsqueeze(1), queries).squeeze(1)  # [B, c]
+        # With shared keys and values, the heads are just so many queries of a single head.
+        q = _project(mean, self.query_w, ops).unsqueeze(2)
+        k, v = ops.linear(memory, self.key_w).unsqueeze(2), ops.linear(memory, self.value_w).unsqueeze(2)
+        summary = ops.attention(q, k, v, mask).reshape([q.shape[0], 1, -1]).astype("float32")
+        gate = _project(queries, self.gating_w, ops, self.gating_b)
+        spread = summary.expand([-1, queries.shape[1], -1]).reshape(gate.shape)
+        return self._output(ops.gate(spread, gate), ops)
+
+
+class _RowAttention(Module):
+    """Normalise a grid [n_rows, columns, c], and attend within each row."""
+
+    def __init__(self, channels: int, attention: Attention) -> None:
+        super().__init__()
+        self.query_norm = LayerNorm(channels)
+        self.attention = attention
+
+    def _attend(self, normed: Tensor, mask: Tensor, bias: Tensor | None, ctx: Context) -> Tensor:
+        return ctx.chunked(lambda x, mask: self.attention(x, x, mask, bias, ctx.ops), normed, mask)
+
+
+def _self_attention(channels: int, heads: int, key_dim: int = 0, value_dim: int = 0) -> Attention:
+    return Attention(channels, channels, heads, key_dim or channels, value_dim or channels, gating=True)
+
+
+def _pair_bias(normed_pair: Tensor, weights: Tensor, ctx: Context) -> Tensor:
+    """[n_res, N_res, c_z] to the whole bias [H, N_res, N_res]: gathered when it is smallest."""
+    bias = ctx.layout.gather(ctx.ops.linear(normed_pair, weights))
+    return ctx.ops.swap(bias.flatten(0, 1)).reshape([-1, *bias.shape[:2]])
+
+
+class MSARowAttentionWithPairBias(_RowAttention):
+    """Algorithm 7."""
+
+    def __init__(self, c_m: int, c_z: int, heads: int) -> None:
+        super().__init__(c_m, _self_attention(c_m, heads))
+        self.feat_2d_norm = LayerNorm(c_z)
+        self.feat_2d_weights = self.parameter([c_z, heads], normal)
+
+    def forward(self, msa: Tensor, mask: Tensor, pair: Tensor, ctx: Context) -> Tensor:
+        """msa: [n_seq, N_res, c_m]. pair: [n_res, N_res, c_z]."""
+        bias = _pair_bias(self.feat_2d_norm(pair, ctx.ops), self.feat_2d_weights, ctx)
+        return self._attend(self.query_norm(msa, ctx.ops), mask, bias, ctx)
+
+
+class MSAColumnAttention(_RowAttention):
+    """Algorithm 8 or, for the extra MSA, its global form: Algorithm 19."""
+
+    def __init__(self, c_m: int, heads: int, is_global: bool) -> None:
+        super().__init__(c_m, GlobalAttention(c_m, heads) if is_global else _self_attention(c_m, heads))
+
+    def forward(self, msa_t: Tensor, mask_t: Tensor, ctx: Context) -> Tensor:
+        """msa_t: the transposed MSA, [n_res, N_seq, c_m]."""
+        return self._attend(self.query_norm(msa_t, ctx.ops), mask_t, None, ctx)
+
+
+class TriangleAttention(_RowAttention):
+    """Algorithm 13, around the starting node; on the transposed pair it is Algorithm 14."""
+
+    def __init__(self, c_z: int, heads: int, key_dim: int = 0, value_dim: int = 0) -> None:
+        super().__init__(c_z, _self_attention(c_z, heads, key_dim, value_dim))
+        self.feat_2d_weights = self.parameter([c_z, heads], normal)
+
+    def forward(self, pair: Tensor, mask: Tensor, ctx: Context) -> Tensor:
+        """pair: [n_res, N_res, c_z]."""
+        normed = self.query_norm(pair, ctx.ops)
+        return self._attend(normed, mask, _pair_bias(normed, self.feat_2d_weights, ctx), ctx)

@@ -1,0 +1,84 @@
+"""How a pass through the model is run: its ops, its layout, its randomness and its use of memory."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import paddle
+from paddle import Tensor
+
+from alphafold_paddle.ops.plain import Ops
+from alphafold_paddle.ops.recompute import Function, recompute
+from alphafold_paddle.randomness import Key
+from ppfleetx_ext.layout import Layout
+
+
+def pad_axis(x: Tensor, axis: int, length: int) -> Tensor:
+    """Append zeros along `axis` up to `length`."""
+    shape = list(x.shape)
+    shape[axis] = length - shape[axis]
+    return paddle.concat([x, paddle.zeros(shape, x.dtype)], axis) if shape[axis] else x
+
+
+@dataclass(frozen=True)
+class Context:
+    """`Context()` is plain fp32 inference on one process. Only `dropout` changes what is computed."""
+
+    ops: Ops = field(default_factory=Ops)
+    layout: Layout = field(default_factory=Layout)
+    dropout: Key | None = None  # this place in the run's randomness; None turns dropout off
+    recompute: bool = False  # keep only each block's inputs for the backward pass
+    chunk_size: int = 0  # in inference, the rows that a layer works on at a time; 0 for all
+
+    def at(self, *site: int | str) -> "Context":
+        """The context for a part of the model, with dropout masks of its own."""
+        return self if self.dropout is None else replace(self, dropout=self.dropout.at(*site))
+
+    # Sharding. The trunk's activations are grids [rows, columns, c] of which a rank holds some rows. Both
+    # axes are padded, since `transpose` exchanges them; the padding is masked like any other.
+
+    def columns(self, x: Tensor) -> Tensor:
+        """A whole [length, ...] tensor, padded to lie along a grid's columns."""
+        return pad_axis(x, 0, self.layout.padded(x.shape[0]))
+
+    def rows(self, x: Tensor) -> Tensor:
+        """The entries of a whole [length, ...] tensor that go with this rank's rows."""
+        return self.layout.shard(self.columns(x))
+
+    def shard(self, grid: Tensor) -> Tensor:
+        """This rank's rows of a whole grid."""
+        return pad_axis(self.rows(grid), 1, self.layout.padded(grid.shape[1]))
+
+    def transpose(self, x: Tensor) -> Tensor:
+        """From this rank's rows of a grid to its rows of the transposed grid."""
+        return self.ops.swap(self.layout.rows_to_columns(x))
+
+    def collect(self, x: Tensor, rows: int, columns: int) -> Tensor:
+        """The first `rows` and `columns` of the whole grid, in fp32, on every rank."""
+        return self.layout.collect(x)[:rows, :columns].astype("float32")
+
+    # Memory
+
+    def block(self, function: Function, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return recompute(function, *inputs) if self.recompute else function(*inputs)
+
+    def chunked(self, function: Callable[..., Tensor], *inputs: Tensor, size: int = 0) -> Tensor:
+        """Apply a function that treats the rows of its inputs apart, to a few rows at a time."""
+        size, count = size or self.chunk_size, inputs[0].shape[0]
+        if not self.chunk_size or count <= size:
+            return function(*inputs)
+        return paddle.concat([function(*(x[i : i + size] for x in inputs)) for i in range(0, count, size)])
+
+
+class GridMask:
+    """The mask [rows, columns] of a grid, in the shards that its layers need."""
+
+    def __init__(self, mask: Tensor, ctx: Context) -> None:
+        self.rows = ctx.shard(mask)  # goes with the grid
+        self.columns = ctx.shard(mask.t())  # goes with the transposed grid
+        self._whole = pad_axis(ctx.columns(mask), 1, self.rows.shape[1])
+
+    @functools.cached_property
+    def shared_rows(self) -> Tensor:
+        """[n_columns, columns]: how many rows are real in both of two columns."""
+        return paddle.matmul(self.columns, self._whole)

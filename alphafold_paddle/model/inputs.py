@@ -1,0 +1,75 @@
+"""What one pass through the model reads, as tensors on the current device."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from alphafold_paddle.arrays import Array
+from alphafold_paddle.chemistry.residues import UNKNOWN
+from alphafold_paddle.errors import UserError
+
+T = TypeVar("T")
+
+
+def tensors_from(cls: type[T], arrays: Mapping[str, Array], what: str, **others: Any) -> T:
+    """Fill the dataclass `cls` with the arrays that its fields name; `others` gives the remaining fields."""
+    names = [field.name for field in dataclasses.fields(cls) if field.name not in others]  # type: ignore[arg-type]
+    if missing := [name for name in names if name not in arrays]:
+        raise UserError(f"the {what} lack {', '.join(missing)}")
+    indices = {"aatype", "template_aatype", "residue_index", "extra_msa", "true_msa"}
+    tensors = {n: paddle.to_tensor(np.asarray(arrays[n], np.int64 if n in indices else np.float32)) for n in names}
+    return cls(**tensors, **others)
+
+
+@dataclass(frozen=True)
+class TemplateInputs:
+    template_aatype: Tensor  # [N_templ, N_res]
+    template_all_atom_positions: Tensor  # [N_templ, N_res, 37, 3]
+    template_all_atom_masks: Tensor  # [N_templ, N_res, 37]
+    template_pseudo_beta: Tensor  # [N_templ, N_res, 3]
+    template_pseudo_beta_mask: Tensor  # [N_templ, N_res]
+    template_angle_feat: Tensor  # [N_templ, N_res, 57]
+    template_angle_mask: Tensor  # [N_templ, N_res]
+    present: list[int]  # the templates that are not padding
+
+
+@dataclass(frozen=True)
+class Inputs:
+    aatype: Tensor  # [N_res]
+    residue_index: Tensor  # [N_res]
+    seq_mask: Tensor  # [N_res]
+    target_feat: Tensor  # [N_res, 22]
+    atom14_atom_exists: Tensor  # [N_res, 14]
+    atom37_atom_exists: Tensor  # [N_res, 37]
+    msa_feat: Tensor  # [N_clust, N_res, 49]
+    msa_mask: Tensor  # [N_clust, N_res]
+    extra_msa: Tensor  # [N_extra, N_res], as are the next three
+    extra_msa_mask: Tensor
+    extra_has_deletion: Tensor
+    extra_deletion_value: Tensor
+    templates: TemplateInputs | None
+
+    @classmethod
+    def from_features(cls, features: Mapping[str, Array]) -> "Inputs":
+        """From one pass's features, as `data.features.make_features` gives them."""
+        templates = None
+        if "template_mask" in features:
+            present = np.flatnonzero(features["template_mask"]).tolist()
+            templates = tensors_from(TemplateInputs, features, "features", present=present)
+        inputs = tensors_from(cls, features, "features", templates=templates)
+        # It indexes tables, so even its padding must be in range.
+        return dataclasses.replace(inputs, aatype=inputs.aatype.clip(0, UNKNOWN))
+
+
+@dataclass(frozen=True)
+class Recycled:
+    """What a pass hands to the next. It carries no gradient."""
+
+    msa_first_row: Tensor  # [N_res, c_m]
+    pair: Tensor  # [N_res, N_res, c_z]
+    positions: Tensor  # [N_res, 37, 3]

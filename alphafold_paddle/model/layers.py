@@ -1,0 +1,60 @@
+"""The smallest layers, and how parameters get their first values."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from alphafold_paddle.arrays import Arrays
+from alphafold_paddle.model import initializers
+from alphafold_paddle.model.initializers import Final, Initializer
+from alphafold_paddle.ops.plain import Ops
+from alphafold_paddle.randomness import Key
+
+
+class Module(paddle.nn.Layer):
+    def parameter(self, shape: Sequence[int], initializer: Initializer) -> Tensor:
+        """A parameter that is zero until it is loaded or given its `initial_values`."""
+        parameter = self.create_parameter(list(shape), default_initializer=paddle.nn.initializer.Constant(0))
+        parameter.draw_initial = initializer  # type: ignore[attr-defined]
+        return parameter
+
+
+def initial_values(parameters: dict[str, Tensor], seed: int, zero_init: bool = True) -> Arrays:
+    """Each parameter's first value, which depends on the seed and its name alone."""
+    values = {}
+    for name, parameter in parameters.items():
+        draw = parameter.draw_initial  # type: ignore[attr-defined]
+        if isinstance(draw, Final) and not zero_init:
+            draw = draw.otherwise
+        values[name] = np.asarray(draw(Key(seed).at("weights", name).rng(), parameter.shape), np.float32)
+    return values
+
+
+class Linear(Module):
+    def __init__(
+        self, c_in: int, c_out: int, weights: Initializer = initializers.lecun, bias: Initializer = initializers.zeros
+    ) -> None:
+        super().__init__()
+        self.weights = self.parameter([c_in, c_out], weights)
+        self.bias = self.parameter([c_out], bias)
+
+    def forward(self, x: Tensor, ops: Ops, rectify: bool = False) -> Tensor:
+        """With `rectify`, the input goes through a ReLU first."""
+        return ops.linear(x, self.weights, self.bias, rectify)
+
+
+class LayerNorm(Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.scale = self.parameter([channels], initializers.ones)
+        self.offset = self.parameter([channels], initializers.zeros)
+
+    def forward(self, x: Tensor, ops: Ops) -> Tensor:
+        return ops.layer_norm(x, self.scale, self.offset)
+
+
+def numbered(name: str, index: int) -> str:
+    """How Haiku names the layers of a loop: `name`, `name_1`, `name_2`."""
+    return f"{name}_{index}" if index else name

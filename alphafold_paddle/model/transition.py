@@ -1,0 +1,24 @@
+"""The two-layer network applied at each position of a grid (Algorithms 9 and 15)."""
+
+from paddle import Tensor
+
+from alphafold_paddle.model.context import Context
+from alphafold_paddle.model.initializers import final, he
+from alphafold_paddle.model.layers import LayerNorm, Linear, Module
+
+
+class Transition(Module):
+    def __init__(self, channels: int, factor: int) -> None:
+        super().__init__()
+        self.input_layer_norm = LayerNorm(channels)
+        self.transition1 = Linear(channels, factor * channels, he)
+        self.transition2 = Linear(factor * channels, channels, final)
+
+    def forward(self, x: Tensor, ctx: Context) -> Tensor:
+        """x: [n_rows, columns, c]."""
+
+        def transition(x: Tensor) -> Tensor:
+            hidden = self.transition1(self.input_layer_norm(x, ctx.ops), ctx.ops)
+            return self.transition2(hidden, ctx.ops, rectify=True)
+
+        return ctx.chunked(transition, x)

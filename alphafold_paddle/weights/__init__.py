@@ -1,0 +1,1 @@
+"""Weights on disk: DeepMind's `.npz` and HelixFold's `.pdparams`."""

@@ -1,0 +1,62 @@
+"""Where a file keeps each of our parameters, and the check that a file holds exactly those."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from alphafold_paddle.arrays import Array, Arrays
+
+Shapes = Mapping[str, Sequence[int]]
+
+# Our layers that only group others; both formats keep their members one level up.
+_GROUPS = {"input_embedder", "recycling_embedder", "template_angle_embedder"}
+
+
+def path_of(name: str) -> list[str]:
+    """A parameter's name as a path through DeepMind's modules, with block numbers."""
+    return [part for part in name.split(".") if part not in _GROUPS]
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One array of a file: a parameter as it is or, with `stacked`, several along a new first axis."""
+
+    names: tuple[str, ...]
+    stacked: bool = False
+    transpose: tuple[int, ...] | None = None  # applied after stacking
+
+    def shape(self, shapes: Shapes) -> list[int]:
+        shape = [len(self.names)] * self.stacked + list(shapes[self.names[0]])
+        return [shape[axis] for axis in self.transpose] if self.transpose else shape
+
+    def pack(self, values: Arrays) -> Array:
+        if not self.stacked:
+            return values[self.names[0]]
+        array = np.stack([values[name] for name in self.names])
+        return np.ascontiguousarray(array.transpose(self.transpose)) if self.transpose else array
+
+    def unpack(self, array: Array) -> Iterator[tuple[str, Array]]:
+        if self.transpose:
+            array = array.transpose(np.argsort(self.transpose))
+        return zip(self.names, array if self.stacked else [array], strict=True)
+
+
+FileLayout = dict[str, Slot]
+
+
+@dataclass(frozen=True)
+class WeightsFile:
+    arrays: Arrays  # by the file's own keys, in fp32
+    layout: Callable[[Shapes], FileLayout]  # how this file would hold the parameters of the given shapes
+    position: str | None  # the outer-product position that they were trained for, if known
+
+
+def as_float32(key: str, array: object) -> Array:
+    if isinstance(array, np.ndarray) and array.dtype == np.uint16:  # how Paddle stores bf16
+        array = (array.astype(np.uint32) << 16).view(np.float32)
+    if not isinstance(array, np.ndarray) or array.dtype.kind != "f":
+        raise ValueError(f"{key} is not an array of floating-point numbers")
+    if not np.isfinite(array).all():
+        raise ValueError(f"{key} holds values that are not finite")
+    return array.astype(np.float32, copy=False)
