@@ -32,9 +32,7 @@ _warn_once = functools.cache(logger.warning)
 _SCALARS = ("num_iter_recycling", "use_clamped_fape")
 
 
-def load_model(
-    path: str | os.PathLike[str], config: str | os.PathLike[str] | ConfigDict | None = None
-) -> AlphaFold:
+def load_model(path: str | os.PathLike[str], config: str | os.PathLike[str] | ConfigDict | None = None) -> AlphaFold:
     """A model with the weights of a `.npz` or `.pdparams`, on Paddle's current device.
 
     `config` is a preset's name or a JSON file. Weights that we wrote record their own, and need none.
@@ -42,9 +40,11 @@ def load_model(
     path = Path(path)
     if config is None:
         if (record := read_record(path)) is None:
-            raise UserError(f"{path} has no {record_path(path).name} beside it, so it needs a config: a preset or a JSON")
+            raise UserError(
+                f"{path} has no {record_path(path).name} beside it, so it needs a config: a preset or a JSON"
+            )
         config = build_model_config(record["model_config"], str(record_path(path)))
-    model = AlphaFold(config if isinstance(config, ConfigDict) else load_model_config(config))  # type: ignore[arg-type]
+    model = AlphaFold(config if isinstance(config, ConfigDict) else load_model_config(config))
     load_weights(model, path)
     return model
 
@@ -76,7 +76,7 @@ def compute_losses(
     truth = Labels.from_arrays({key: np.asarray(value) for key, value in labels.items()}, passes[-1], clamped)
     outputs = infer(model, passes, _ops(kernels), Layout())
     terms = loss_terms(outputs, Inputs.from_features(passes[-1]), truth, model.config.model.heads)
-    return {name: float(value.item()) for name, value in terms.items()}
+    return {name: float(value.numpy()) for name, value in terms.items()}
 
 
 def _ops(kernels: str) -> Ops:

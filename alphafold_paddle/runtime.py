@@ -17,9 +17,7 @@ from alphafold_paddle.errors import UserError
 _OLDEST = (3, 3)
 _CPU, _GPU = "paddlepaddle", "paddlepaddle-gpu"
 _INSTALL_CPU = "python -m pip install paddlepaddle==3.3.1"
-_INSTALL_GPU = (
-    "python -m pip install paddlepaddle-gpu==3.3.1 -i https://www.paddlepaddle.org.cn/packages/stable/cu126/"
-)
+_INSTALL_GPU = "python -m pip install paddlepaddle-gpu==3.3.1 -i https://www.paddlepaddle.org.cn/packages/stable/cu126/"
 _UNINSTALL = f"python -m pip uninstall -y {_CPU} {_GPU}"
 
 

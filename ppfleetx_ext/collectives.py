@@ -23,7 +23,7 @@ class _Collective(paddle.autograd.PyLayer):
         return forward(x)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
         return ctx.exchange_back(grad)
 
 

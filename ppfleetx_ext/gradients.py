@@ -16,7 +16,7 @@ L = TypeVar("L", bound=paddle.nn.Layer)
 def split_over(layer: L, *axes: Axis) -> L:
     """Declare that the ranks along `axes` share the layer's work, so that each has a part of its gradient."""
     for parameter in layer.parameters():
-        parameter.split_axes = axes  # type: ignore[attr-defined]
+        parameter.split_axes = axes
     return layer
 
 

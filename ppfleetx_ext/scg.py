@@ -1,11 +1,15 @@
 """The process mesh: ranks on a grid [data, DAP, BP], with BP varying fastest, as in HelixFold."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
 import paddle.distributed as dist
 
 from ppfleetx_ext.transport import Group, join_world, split_world
+
+T = TypeVar("T")
 
 
 class LayoutError(ValueError):
@@ -25,6 +29,11 @@ class Mesh:
     def leads_replica(self) -> bool:
         """Whether this is the first of the ranks that work together on one example."""
         return self.dap.rank == 0 and self.bp.rank == 0
+
+    def by_replica(self, values: Sequence[T]) -> list[Sequence[T]]:
+        """From a value for each rank of the world to those of each replica, whose leader's comes first."""
+        size = self.dap.size * self.bp.size
+        return [values[start : start + size] for start in range(0, len(values), size)]
 
     def __str__(self) -> str:
         return f"dp{self.dp.size} x dap{self.dap.size} x bp{self.bp.size}"

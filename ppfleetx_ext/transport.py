@@ -4,6 +4,7 @@ Every workaround for gloo is in this file. Nothing here is differentiable; see `
 """
 
 import contextlib
+import functools
 import io
 import os
 import socket
@@ -113,6 +114,7 @@ class GlooGroup(Group):
         return paddle.stack(parts)
 
 
+@functools.cache
 def join_world() -> Group:
     """Join the launcher's other ranks, over NCCL if the current device is a GPU and otherwise over gloo."""
     os.environ["PADDLE_DISTRI_BACKEND"] = "gloo" if _on_cpu() else "nccl"

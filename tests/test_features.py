@@ -44,7 +44,9 @@ def test_cluster_assignment_matches_the_reference(case):
     raw, expected = parse_features(arrays("features", case, "raw.npz")), arrays("features", case, "intermediate.npz")
     np.testing.assert_array_equal(raw.msa, expected["msa_reordered"])
     for sample, assignment in zip(stored_samples(case)[0], expected["extra_cluster_assignment"], strict=True):
-        np.testing.assert_array_equal(msa.assign_clusters(sample.bert_msa, raw.msa[sample.unclustered_rows]), assignment)
+        np.testing.assert_array_equal(
+            msa.assign_clusters(sample.bert_msa, raw.msa[sample.unclustered_rows]), assignment
+        )
 
 
 @pytest.mark.parametrize("name", ["4zey_A", "2q2k_A", "5kc1_C", "1psm_A"])

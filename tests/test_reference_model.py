@@ -51,7 +51,9 @@ def test_outputs_and_losses(case, num_recycle, kernels):
         np.testing.assert_allclose(actual, expected, rtol=0, atol=limit, err_msg=key)
 
     for clamped, name in ((1, "clamped"), (0, "unclamped")):
-        terms = afp.compute_losses(model, features, labels | {"use_clamped_fape": clamped}, num_recycle, kernels=kernels)
+        terms = afp.compute_losses(
+            model, features, labels | {"use_clamped_fape": clamped}, num_recycle, kernels=kernels
+        )
         expected = read_json("reference/cases", case, "losses.json")[f"recycle{num_recycle}_{name}"]
         assert terms == pytest.approx(expected, rel=2e-5)
 
@@ -72,4 +74,6 @@ def test_gradient_norms_of_model_3(ctx):
 def test_gradients_of_small(num_recycle, clamp, recompute, ctx):
     model = model_of("small")
     _, terms = forward(model, *case_arrays("small"), replace(ctx, recompute=recompute), num_recycle, clamp == "clamped")
-    assert_same_gradients(gradients(model, terms["total"]), arrays(f"small/grads_recycle{num_recycle}_{clamp}.npz"), 1e-3)
+    assert_same_gradients(
+        gradients(model, terms["total"]), arrays(f"small/grads_recycle{num_recycle}_{clamp}.npz"), 1e-3
+    )

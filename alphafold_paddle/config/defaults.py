@@ -8,7 +8,7 @@ from typing import Any
 from alphafold_paddle.config.tree import Tree
 
 
-def _sublayer(dropout_rate: float = 0.0, orientation: str = "per_row", **settings: Any) -> Tree:
+def _sublayer(dropout_rate: float = 0.0, orientation: str = "per_row", /, **settings: Any) -> Tree:
     return {"dropout_rate": dropout_rate, "orientation": orientation, "shared_dropout": True, **settings}
 
 
@@ -61,7 +61,7 @@ def _trunk() -> Tree:
         "recycle_pos": True,
         "evoformer": {
             "msa_row_attention_with_pair_bias": _sublayer(0.15, num_head=8, gating=True),
-            "msa_column_attention": _sublayer(orientation="per_column", num_head=8, gating=True),
+            "msa_column_attention": _sublayer(0.0, "per_column", num_head=8, gating=True),
             "msa_transition": _sublayer(num_intermediate_factor=4),
             "outer_product_mean": _sublayer(num_outer_channel=32, chunk_size=128, first=False),
             **_pair_sublayers(128, 4),

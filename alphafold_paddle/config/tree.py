@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -73,7 +73,7 @@ def require(condition: bool, key: str, value: Any, rule: str) -> None:
         raise UserError(f"{key} is {json.dumps(value)}, but must be {rule}")
 
 
-def parse_overrides(assignments: list[str]) -> tuple[Tree, Tree]:
+def parse_overrides(assignments: Iterable[str]) -> tuple[Tree, Tree]:
     """`KEY=VALUE` texts to dotted changes for the model config and for the train config."""
     model: Tree = {}
     train: Tree = {}

@@ -80,9 +80,7 @@ class ExampleMaker:
         self._lengths[entry] = len(raw.aatype)
         return raw if chance < length_weight(len(raw.aatype)) else None
 
-    def _crop(
-        self, raw: RawFeatures, truth: Truth, dynamic: DynamicFeatures, key: Key
-    ) -> tuple[list[Arrays], Arrays]:
+    def _crop(self, raw: RawFeatures, truth: Truth, dynamic: DynamicFeatures, key: Key) -> tuple[list[Arrays], Arrays]:
         config, crop_size = self.config, self.train.crop_size
         window = draw_crop(len(raw.aatype), crop_size, dynamic.use_clamped_fape, key.at("crop").rng())
         subsample = self.train.subsample_templates or config.data.eval.subsample_templates

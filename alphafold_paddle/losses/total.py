@@ -37,7 +37,9 @@ def _structure_terms(outputs: Outputs, inputs: Inputs, labels: Labels, config: C
 
     backbones, atom14, side = Frames.from_affine(output("traj")), output("final_atom14_positions"), config.sidechain
     clamp = config.fape.clamp_distance if labels.use_clamped_fape else None
-    by_layer = fape.backbone_target(labels).fape(backbones, backbones.translation, clamp, config.fape.loss_unit_distance)
+    by_layer = fape.backbone_target(labels).fape(
+        backbones, backbones.translation, clamp, config.fape.loss_unit_distance
+    )
     renamed = fape.all_atom_target(labels, fape.alternative_naming_is_better(atom14, labels))
     groups = Frames.from_flat(output("sidechains/frames")[-1].flatten(0, 1))
     terms = {

@@ -16,7 +16,9 @@ from alphafold_paddle.model.inputs import Inputs
 
 _RADIUS = Table(atoms.ATOM14_RADIUS)
 _PEPTIDE_BOND = Table(  # (mean, stddev), by the type of the residue that follows
-    np.where(np.arange(residues.NUM_TYPES)[:, None] == residues.PROLINE, bonds.PEPTIDE_BOND_TO_PROLINE, bonds.PEPTIDE_BOND)
+    np.where(
+        np.arange(residues.NUM_TYPES)[:, None] == residues.PROLINE, bonds.PEPTIDE_BOND_TO_PROLINE, bonds.PEPTIDE_BOND
+    )
 )
 _CYSTEINE_SG = atoms.ATOM14_NAMES["CYS"].index("SG")
 

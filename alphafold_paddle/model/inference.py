@@ -25,6 +25,9 @@ def confidence_scores(outputs: Arrays, features: Arrays) -> Arrays:
     real = features["seq_mask"] > 0
     scores = {"plddt": confidence.plddt(outputs["predicted_lddt/logits"][real])}
     if "predicted_aligned_error/logits" in outputs:
-        logits, breaks = outputs["predicted_aligned_error/logits"][real][:, real], outputs["predicted_aligned_error/breaks"]
+        logits, breaks = (
+            outputs["predicted_aligned_error/logits"][real][:, real],
+            outputs["predicted_aligned_error/breaks"],
+        )
         scores |= {"pae": confidence.aligned_error(logits, breaks), "ptm": confidence.predicted_tm(logits, breaks)}
     return scores

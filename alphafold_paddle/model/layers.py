@@ -17,7 +17,7 @@ class Module(paddle.nn.Layer):
     def parameter(self, shape: Sequence[int], initializer: Initializer) -> Tensor:
         """A parameter that is zero until it is loaded or given its `initial_values`."""
         parameter = self.create_parameter(list(shape), default_initializer=paddle.nn.initializer.Constant(0))
-        parameter.draw_initial = initializer  # type: ignore[attr-defined]
+        parameter.draw_initial = initializer
         return parameter
 
 
@@ -25,7 +25,7 @@ def initial_values(parameters: dict[str, Tensor], seed: int, zero_init: bool = T
     """Each parameter's first value, which depends on the seed and its name alone."""
     values = {}
     for name, parameter in parameters.items():
-        draw = parameter.draw_initial  # type: ignore[attr-defined]
+        draw = parameter.draw_initial
         if isinstance(draw, Final) and not zero_init:
             draw = draw.otherwise
         values[name] = np.asarray(draw(Key(seed).at("weights", name).rng(), parameter.shape), np.float32)

@@ -24,9 +24,7 @@ class _Recompute(paddle.autograd.PyLayer):
             x.stop_gradient = frozen
         with paddle.enable_grad():
             paddle.autograd.backward(list(ctx.function(*inputs)), list(grads))
-        return tuple(
-            None if x.stop_gradient else paddle.zeros_like(x) if x.grad is None else x.grad for x in inputs
-        )
+        return tuple(None if x.stop_gradient else paddle.zeros_like(x) if x.grad is None else x.grad for x in inputs)
 
 
 def recompute(function: Function, *inputs: Tensor) -> tuple[Tensor, ...]:

@@ -31,7 +31,7 @@ def run_op(ops: Ops, name: str, arguments: dict[str, Any]) -> dict[str, Array]:
         result = getattr(ops, name)(**(arguments | tensors))
         cotangent = np.random.default_rng(0).standard_normal(result.shape)
         result.backward(paddle.to_tensor(cotangent, "float32").astype(result.dtype))
-    found = {f"d {key}": tensor.grad for key, tensor in tensors.items() if not tensor.stop_gradient}
+    found: dict[str, Any] = {f"d {key}": tensor.grad for key, tensor in tensors.items() if not tensor.stop_gradient}
     return {key: np.array(x.astype("float32")) for key, x in (found | {"result": result}).items()}
 
 

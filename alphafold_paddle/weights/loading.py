@@ -39,7 +39,8 @@ def load_weights(model: AlphaFold, path: Path, seed: int = 0) -> None:
     """The file must hold exactly the model's parameters, but for the optional heads, which are listed."""
     file, parameters = read_weights(path), dict(model.named_parameters())
     shapes = {name: parameter.shape for name, parameter in parameters.items()}
-    layout, arrays, new = file.layout(shapes), dict(file.arrays), {}
+    layout, arrays = file.layout(shapes), dict(file.arrays)
+    new: dict[str, Tensor] = {}
     notes = []
     for head in OPTIONAL_HEADS:
         ours, theirs = ([key for key in keys if f"{head}_head" in key] for keys in (layout, arrays))

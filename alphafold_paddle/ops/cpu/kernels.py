@@ -88,9 +88,7 @@ def _attention_sizes(q: Tensor, v: Tensor) -> list[int]:
     return [*q.shape, v.shape[1], v.shape[3]]
 
 
-def attention(
-    q: Tensor, k: Tensor, v: Tensor, rest: list[Tensor | None], dtype: paddle.dtype, bf16: bool
-) -> Tensor:
+def attention(q: Tensor, k: Tensor, v: Tensor, rest: list[Tensor | None], dtype: paddle.dtype, bf16: bool) -> Tensor:
     """`rest` is the mask, the bias and the gate."""
     out = _empty([*q.shape[:3], v.shape[3]], dtype)
     _call("attention_forward", [q, k, v, *rest, out], *_attention_sizes(q, v), bf16)

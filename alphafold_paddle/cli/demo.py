@@ -1,0 +1,45 @@
+"""Train and evaluate the tiny model on a few real chains that come with the package. Takes train's flags."""
+
+import argparse
+import logging
+from pathlib import Path
+
+from alphafold_paddle import sample
+from alphafold_paddle.cli import train
+from alphafold_paddle.cli.parsing import path
+from alphafold_paddle.sample.dataset import CREDIT, write_dataset
+from alphafold_paddle.terminal import start_logging
+
+logger = logging.getLogger(__name__)
+
+_DEFAULTS = {
+    "model_name": "tiny",
+    "train_config": Path(sample.__file__).with_name("train_config.json"),
+    "seed": 0,
+    "train_step": 300,
+    "eval_step": 100,
+    "save_step": 100,
+    "num_workers": 1,
+    "model_dir": None,
+    "log_dir": None,
+}
+_RESOLUTION = 3.5  # of the sample, in A
+_GATED_HEADS = ("predicted_lddt", "experimentally_resolved", "predicted_aligned_error")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    text = "for the data, the log and the weights (default: %(default)s)"
+    parser.add_argument("--out", type=path, default=Path("demo_run"), metavar="DIR", help=text)
+    train.add_arguments(parser, **_DEFAULTS)
+
+
+def run(args: argparse.Namespace) -> None:
+    start_logging(args.logging_level)
+    args.model_dir, args.log_dir = args.model_dir or args.out / "models", args.log_dir or args.out / "log"
+    if args.data_config is None:
+        args.data_config = write_dataset(args.out / "data")
+        args.set = [f"model.heads.{head}.max_resolution={_RESOLUTION}" for head in _GATED_HEADS] + (args.set or [])
+        logger.info(f"The sample is {CREDIT}")
+        logger.info(f"It was solved at {_RESOLUTION} A, so the confidence heads' resolution gate is widened from 3 A")
+        logger.info("The evaluation chains are homologues of the training chains: scores show no generalisation")
+    train.run(args)

@@ -1,0 +1,31 @@
+"""`alphafold-paddle COMMAND`."""
+
+import sys
+from collections.abc import Sequence
+
+from alphafold_paddle import __version__
+from alphafold_paddle.cli import demo, train
+from alphafold_paddle.cli.parsing import Parser
+from alphafold_paddle.errors import UserError
+
+_COMMANDS = {"demo": demo, "train": train}
+_USER_ERROR, _INTERRUPTED = 2, 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, and return the exit status."""
+    parser = Parser(prog="alphafold-paddle", description="A distributed AlphaFold2 trainer on PaddlePaddle.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    try:
+        args = parser.parse_args(arguments)
+        _COMMANDS[args.command].run(args)
+    except UserError as error:
+        print(f"alphafold-paddle: error: {error}", file=sys.stderr)
+        return _USER_ERROR
+    except KeyboardInterrupt:
+        print("alphafold-paddle: interrupted", file=sys.stderr)
+        return _INTERRUPTED
+    return 0

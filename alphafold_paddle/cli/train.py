@@ -1,0 +1,104 @@
+"""Train or evaluate on a dataset in HelixFold's layout, alone or under paddle.distributed.launch."""
+
+import argparse
+import dataclasses
+import logging
+from typing import Any
+
+from alphafold_paddle.cli.parsing import at_least, device, optional_path, path, positive_number
+from alphafold_paddle.config.flags import Flags
+from alphafold_paddle.errors import UserError
+from alphafold_paddle.runtime import start_paddle
+from alphafold_paddle.terminal import start_logging
+from alphafold_paddle.training.job import read_job
+
+logger = logging.getLogger(__name__)
+
+_LEVELS = ("NOTSET", "DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
+# HelixFold's flags that are accepted, and why each changes nothing.
+_WITHOUT_EFFECT = {
+    "paddlecloud": "uploading is not implemented yet, so the files stay in --model_dir and --log_dir",
+    "tm_score_bin": "outside scorers are not run yet, and evaluation reports lDDT-CA alone",
+    "lddt_score_bin": "outside scorers are not run yet, and evaluation reports its own lDDT-CA",
+    "dap_comm_sync": "DAP's exchanges are always synchronous for now",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser, **defaults: Any) -> None:
+    """`defaults` take the place of those in `Flags`."""
+    usual = {field.name: field.default for field in dataclasses.fields(Flags)}
+    parser.set_defaults(**usual | {"data_config": None, "set": [], "logging_level": "INFO"} | defaults)
+
+    def add(group: Any, flag: str, text: str, kind: Any = str, metavar: str | None = None, **options: Any) -> None:
+        shown = "" if parser.get_default(flag[2:]) in (None, []) else " (default: %(default)s)"
+        group.add_argument(flag, type=kind, metavar=metavar, help=text + shown, **options)
+
+    what = parser.add_argument_group("what to train")
+    add(what, "--data_config", "the data JSON", path, "JSON")
+    add(what, "--train_config", "the train JSON: crop, optimizer, EMA", optional_path, "JSON")
+    add(what, "--model_name", "a preset, or a model config JSON", metavar="NAME")
+    add(
+        what,
+        "--set",
+        "override a model.*, data.* or train.* key",
+        metavar="KEY=VALUE",
+        action="extend",
+        nargs="+",
+    )
+    add(what, "--init_model", "first weights: DeepMind's .npz or HelixFold's .pdparams", optional_path, "FILE")
+    add(what, "--resume", "not implemented yet", metavar="PATH", nargs="?", const="")
+    add(what, "--max_samples", "use only the first N chains of each set", at_least(1), "N")
+    add(what, "--seed", "fixes the whole run; drawn and logged if absent", int, "N")
+    what.add_argument("--only_test", action="store_true", help="evaluate once, at --start_step, and train nothing")
+
+    length = parser.add_argument_group("how long (a step is one optimizer update)")
+    add(length, "--start_step", "the first step; it advances the schedule and the data", at_least(0), "N")
+    end = length.add_mutually_exclusive_group()
+    add(end, "--train_step", "stop before this step", at_least(0), "N")
+    add(end, "--train_epochs", "or after this many passes over the training clusters", positive_number, "X")
+    add(length, "--batch_size", "examples a step for each data-parallel replica", at_least(1), "N")
+    add(length, "--gradient_merge_k_steps", "multiplies --batch_size", at_least(1), "K")
+
+    how = parser.add_argument_group("how to run")
+    add(how, "--device", "auto, cpu, gpu or gpu:N", device)
+    add(how, "--precision", "of the trunk", choices=("fp32", "bf16"))
+    add(how, "--amp_level", "bf16 products (O1), or activations too (O2)", str.upper, choices=("O1", "O2"))
+    add(how, "--kernels", "auto takes the fused ones where they work", choices=("auto", "plain", "fused"))
+    add(how, "--threads", "CPU threads a rank; by default the cores are shared out", at_least(1), "N")
+    add(how, "--num_workers", "processes a rank that prepare examples", at_least(0), "N")
+    add(how, "--dap_degree", "ranks that shard an example's activations", int, "N")
+    add(how, "--bp_degree", "2 runs the MSA and pair branches on two ranks", int, "N")
+    how.add_argument("--distributed", action="store_true", help="optional: the launcher's ranks are found anyway")
+
+    output = parser.add_argument_group("output (an interval of 0 turns it off)")
+    add(output, "--model_dir", "for step_<n>.pdparams", path, "DIR")
+    add(output, "--log_dir", "for metrics.jsonl, TensorBoard and predicted structures", path, "DIR")
+    add(output, "--log_step", "steps between TensorBoard points", at_least(0), "N")
+    add(output, "--eval_step", "steps between evaluations; the last step has one too", at_least(0), "N")
+    add(output, "--save_step", "steps between saves; the last step has one too", at_least(0), "N")
+    add(output, "--logging_level", "of the console", str.upper, choices=_LEVELS)
+
+    idle = parser.add_argument_group("accepted from HelixFold, without effect")
+    for name, reason in _WITHOUT_EFFECT.items():
+        value: dict[str, Any] = {"metavar": "PATH"} if name.endswith("_bin") else {"action": "store_true"}
+        idle.add_argument(f"--{name}", help=reason, **value)
+
+
+def run(args: argparse.Namespace) -> None:
+    start_logging(args.logging_level)
+    if args.data_config is None:
+        raise UserError("--data_config is required. To train without data of your own, run `alphafold-paddle demo`")
+    if args.resume is not None:
+        raise UserError(
+            "--resume is not implemented yet. To go on from saved weights, with fresh Adam and EMA state, "
+            "give --init_model step_<n>.pdparams --start_step <n + 1>"
+        )
+    job = read_job(Flags(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Flags)}))
+    for name, reason in _WITHOUT_EFFECT.items():
+        if getattr(args, name):
+            logger.warning(f"--{name} has no effect: {reason}")
+
+    start_paddle()
+    from alphafold_paddle.training import loop
+
+    loop.run(job)

@@ -1,0 +1,43 @@
+"""The settings of one run that belong to no config file. `cli.train` gives each a flag and its help."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flags:
+    data_config: Path
+    train_config: Path | None = None
+    model_name: str = "initial"
+    set: Sequence[str] = ()
+    init_model: Path | None = None
+    max_samples: int | None = None
+    only_test: bool = False
+    seed: int | None = None
+
+    start_step: int = 0
+    train_step: int = 1000
+    train_epochs: float | None = None  # takes the place of `train_step`
+    batch_size: int = 1
+    gradient_merge_k_steps: int = 1
+
+    device: str = "auto"
+    precision: str = "fp32"
+    amp_level: str = "O1"
+    kernels: str = "auto"
+    threads: int | None = None
+    num_workers: int = 2
+    dap_degree: int = 1
+    bp_degree: int = 1
+
+    model_dir: Path = Path("debug_models")
+    log_dir: Path = Path("debug_log")
+    log_step: int = 20
+    eval_step: int = 200
+    save_step: int = 200
+
+    @property
+    def local_batch(self) -> int:
+        """The examples that one replica of the model takes in a step."""
+        return self.batch_size * self.gradient_merge_k_steps

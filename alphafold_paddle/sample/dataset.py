@@ -1,0 +1,93 @@
+"""Laying the sample out as HelixFold lays out a dataset, so that the demo also shows that format."""
+
+import gzip
+import io
+import json
+from pathlib import Path
+
+import gemmi
+import numpy as np
+
+from alphafold_paddle.arrays import Array, Arrays, one_hot
+from alphafold_paddle.chemistry import residues
+from alphafold_paddle.formats.files import replacing
+from alphafold_paddle.formats.pairing import columns_of
+from alphafold_paddle.formats.pdb_writer import write_pdb
+from alphafold_paddle.formats.pickles import write_pickle
+from alphafold_paddle.formats.structure import Chain, Structure
+
+CREDIT = "wwPDB entry 2GTL (CC0): Royer, Sharma, Strand, Knapp and Bhyravbhatla, Structure 14, 1167 (2006)"
+
+_ENTRY = Path(__file__).with_name("2gtl.cif.gz")
+_FAMILIES = ("ABCD", "MNO")  # four globins and three linkers
+_TRAIN, _VALID, _TEST = "ABCMN", "D", "O"
+_TO_HHBLITS = np.argsort(residues.FROM_HHBLITS)
+
+
+def write_dataset(folder: Path) -> Path:
+    """Returns the path of its data config."""
+    structure = Structure(_ENTRY)
+    chains = {chain_id: structure.chain(chain_id) for chain_id in structure.chain_ids}
+
+    def write(name: str, content: bytes | str) -> None:
+        with replacing(folder / name, "the sample") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+
+    for family in _FAMILIES:
+        for chain_id in family:
+            others = [other for other in family if other != chain_id]
+            # Only training chains serve as templates, so that no evaluation structure is ever an input.
+            templates = [chains[other] for other in others if other in _TRAIN]
+            write_pickle(_features(chains[chain_id], [chains[o] for o in others], templates), data := io.BytesIO())
+            place = "test/features" if chain_id in _TEST else "features"
+            write(f"{place}/2gtl_{chain_id}/features.pkl.gz", gzip.compress(data.getvalue(), 1))
+
+    test = chains[_TEST]
+    aatype = residues.encode(test.sequence)
+    write_pdb(folder / f"test/pdb/2gtl_{_TEST}.pdb", aatype, np.arange(len(aatype)), test.positions, test.mask)
+    write("mmcif/2gtl.cif", gzip.decompress(_ENTRY.read_bytes()))
+    write("protein_id.mapping", "".join(f"2gtl_{c} 2gtl_{c}\n" for c in _TRAIN + _VALID))
+    config: dict[str, dict] = {"test": {"linker": {"feature_dir": "test/features", "structure_dir": "test/pdb"}}}
+    for name, members in (("train", _TRAIN), ("valid", _VALID)):
+        write(f"{name}_clust.list", "".join(f"2gtl_{chain_id}\n" for chain_id in members))
+        config[name] = {
+            "protein_clust_file": f"{name}_clust.list",
+            "protein_map_file": "protein_id.mapping",
+            "feature_dir": "features",
+            "structure_dir": "mmcif",
+        }
+    write("data_config.json", json.dumps(config, indent=1))
+    return folder / "data_config.json"
+
+
+def _features(query: Chain, homologues: list[Chain], templates: list[Chain]) -> Arrays:
+    """The contents of a `features.pkl`."""
+
+    def aligned(chain: Chain) -> tuple[Array, Array]:
+        """Its residue types along the query, and the residues left out before each column."""
+        columns = _align(query, chain)
+        types = np.where(columns >= 0, residues.encode(chain.sequence)[columns], residues.GAP)
+        deletions = np.zeros(len(columns), np.int32)
+        deletions[np.flatnonzero(columns >= 0)[1:]] = np.diff(columns[columns >= 0]) - 1
+        return _TO_HHBLITS[types], deletions
+
+    msa, deletions = zip(*map(aligned, [query, *homologues]), strict=True)
+    hits = [(chain, _align(query, chain)) for chain in templates]
+    masks = np.stack([chain.mask[columns] * (columns >= 0)[:, None] for chain, columns in hits])
+    positions = np.stack([chain.positions[columns] for chain, columns in hits]) * masks[..., None]
+    template_types = np.stack([aligned(chain)[0] for chain in templates])
+    return {
+        "aatype": one_hot(residues.encode(query.sequence), residues.NUM_TYPES),
+        "residue_index": np.arange(len(query.sequence), dtype=np.int32),
+        "msa": np.stack(msa).astype(np.int32),
+        "deletion_matrix_int": np.stack(deletions),
+        "template_aatype": one_hot(template_types, len(residues.HHBLITS_LETTERS)),
+        "template_all_atom_positions": positions.astype(np.float32),
+        "template_all_atom_masks": masks.astype(np.float32),
+    }
+
+
+def _align(query: Chain, other: Chain) -> Array:
+    """For each residue of the query, the index of the other's beside it under BLOSUM62, or -1."""
+    ours, theirs = (gemmi.expand_one_letter_sequence(c.sequence, gemmi.ResidueKind.AA) for c in (query, other))
+    return columns_of(gemmi.align_string_sequences(ours, theirs, [], gemmi.AlignmentScoring("b")))

@@ -1,0 +1,99 @@
+"""What a run is asked to do: its flags, and the configs and data that they name. Paddle is not needed yet."""
+
+import logging
+import os
+from dataclasses import dataclass, replace
+
+from ml_collections import ConfigDict
+
+from alphafold_paddle.config.data import load_data_config
+from alphafold_paddle.config.flags import Flags
+from alphafold_paddle.config.model import POSITION_KEY, load_model_config
+from alphafold_paddle.config.train import load_train_config
+from alphafold_paddle.config.tree import parse_overrides
+from alphafold_paddle.data.dataset import Dataset, open_dataset
+from alphafold_paddle.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+_DEFAULT_MAX_EVAL_SIZE = 1400
+
+
+@dataclass(frozen=True)
+class Job:
+    flags: Flags
+    config: ConfigDict  # the model's
+    train: ConfigDict
+    dataset: Dataset
+    max_eval_size: int  # longer chains are not evaluated
+
+
+def read_job(flags: Flags) -> Job:
+    """Read everything that the flags name. All that is wrong with it is reported together."""
+    problems = _Problems()
+    model_overrides: dict = {}
+    train_overrides: dict = {}
+    with problems:
+        model_overrides, train_overrides = parse_overrides(flags.set)
+    with problems:
+        config = load_model_config(flags.model_name, model_overrides)
+    with problems:
+        train = load_train_config(flags.train_config, train_overrides)
+    with problems:
+        dataset = _read_dataset(flags)
+    with problems:
+        max_eval_size = _max_eval_size()
+    with problems:
+        if flags.init_model is not None and not flags.init_model.is_file():
+            raise UserError(f"--init_model: there is no file {flags.init_model}")
+    problems.report()
+
+    if flags.bp_degree == 2 and config[POSITION_KEY] != "end":
+        logger.warning(
+            f"--bp_degree 2 sets outer_product_mean_position to 'end' (it was {config[POSITION_KEY]!r}), "
+            "so that the two branches are independent. That is another network than DeepMind's"
+        )
+        config[POSITION_KEY] = "end"
+    for source in dataset.sources:
+        for line in source.describe_dropped():
+            logger.warning(f"Left out of {source.name}: {line}")
+    return Job(flags, config, train, dataset, max_eval_size)
+
+
+def _read_dataset(flags: Flags) -> Dataset:
+    config = load_data_config(flags.data_config)
+    if flags.only_test:
+        if not (config.valid or config.test):
+            raise UserError(f"--only_test: {flags.data_config} has neither a 'valid' nor a 'test' set")
+        config = replace(config, train=None, distill=None)
+    elif config.train is None:
+        raise UserError(f"{flags.data_config} has no 'train' set")
+    return open_dataset(config, flags.max_samples)
+
+
+def _max_eval_size() -> int:
+    text = os.environ.get("MAX_EVAL_SIZE") or str(_DEFAULT_MAX_EVAL_SIZE)
+    if not text.strip().isdecimal():
+        raise UserError(f"MAX_EVAL_SIZE is {text!r}, but must be a number of residues")
+    return int(text)
+
+
+class _Problems:
+    """Each `with` block may raise a UserError; they are kept, so that one attempt shows them all."""
+
+    def __init__(self) -> None:
+        self.messages: list[str] = []
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, UserError):
+            self.messages.append(str(error))
+        return isinstance(error, UserError)
+
+    def report(self) -> None:
+        if len(self.messages) > 1:
+            raise UserError("\n- ".join([f"{len(self.messages)} things are wrong:", *self.messages]))
+        if self.messages:
+            raise UserError(self.messages[0])
