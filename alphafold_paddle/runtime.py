@@ -74,6 +74,7 @@ def start_paddle() -> None:
     if "AuthenticAMD" in cpu and "avx2" in cpu:  # left alone, MKL takes a far slower path on AMD
         os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "7" if "avx512vl" in cpu else "5")
     os.environ.setdefault("KMP_BLOCKTIME", "1")  # idle threads soon leave the cores to the data workers
+    os.environ.setdefault("GLOG_minloglevel", "1")  # warnings and worse
     _keep_freed_memory()
 
     # Paddle sets this variable to 1 where it is unset, and warns where it is not 1.

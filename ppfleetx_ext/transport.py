@@ -1,6 +1,6 @@
 """Groups of ranks and their collectives: NCCL's own on GPUs, and on CPUs gloo's with stand-ins.
 
-Every workaround for gloo is in this file. Nothing here is differentiable; see `collectives`.
+Every workaround for gloo is here or in `meeting`. Nothing here is differentiable; see `collectives`.
 """
 
 import contextlib
@@ -8,7 +8,6 @@ import functools
 import io
 import os
 import socket
-import time
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 from unittest import mock
@@ -17,6 +16,8 @@ import paddle
 import paddle.distributed as dist
 from paddle import Tensor
 from paddle.base import core
+
+from ppfleetx_ext.meeting import MeetingPoint, own_host
 
 T = TypeVar("T")
 
@@ -90,18 +91,11 @@ class GlooGroup(Group):
 
     def __init__(self, ranks: Sequence[int], rank: int, handle: Any) -> None:
         super().__init__(ranks, rank, handle)
-        self._store = core.create_or_get_global_tcp_store()
-        self._meetings = 0
+        store = core.create_or_get_global_tcp_store()
+        self._meeting_point = MeetingPoint(store, f"meeting/{handle.id}", rank, self.size)
 
     def _meet(self) -> None:
-        """Wait in the store, where there is no time limit, until every member has arrived."""
-        self._meetings += 1
-        key, start = f"arrivals/{self._handle.id}", time.monotonic()
-        arrivals = self._store.add(key, 1)
-        while arrivals < self._meetings * self.size:
-            # Polling one counter, unlike waiting on a fresh key each time, does not grow the store.
-            time.sleep(min(1e-4 + (time.monotonic() - start) / 10, 0.1))
-            arrivals = self._store.add(key, 0)
+        self._meeting_point.wait_for_all()
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
         return self.all_to_all(x.reshape([self.size, -1, *x.shape[1:]])).sum(0)
@@ -110,7 +104,7 @@ class GlooGroup(Group):
         self._meet()
         x, parts = x.contiguous(), [paddle.empty(x.shape[1:], x.dtype) for _ in self.ranks]
         for source, part in zip(self.ranks, parts, strict=True):
-            dist.stream.scatter(part, x, src=source, group=self._handle)
+            dist.stream.scatter(part, x if source == self.ranks[self.rank] else None, src=source, group=self._handle)
         return paddle.stack(parts)
 
 
@@ -118,7 +112,7 @@ class GlooGroup(Group):
 def join_world() -> Group:
     """Join the launcher's other ranks, over NCCL if the current device is a GPU and otherwise over gloo."""
     os.environ["PADDLE_DISTRI_BACKEND"] = "gloo" if _on_cpu() else "nccl"
-    with contextlib.redirect_stdout(io.StringIO()):  # a banner of Paddle's flags
+    with contextlib.redirect_stderr(io.StringIO()):  # a banner of Paddle's flags
         handle = dist.init_parallel_env()
     return _wrap(range(dist.get_world_size()), handle)
 
@@ -136,7 +130,7 @@ def split_world(world: Group, partition: Sequence[Sequence[int]]) -> Group:
 
 
 def leave_world(world: Group) -> None:
-    """Part in order: the first rank hosts the store, which the others may still be polling."""
+    """Part in order: a rank that exits early would cut off those still in the last collective."""
     world.all_reduce_(signal := paddle.zeros([1]))
     signal.item()
 
@@ -159,7 +153,7 @@ def _private_stores() -> Iterator[None]:
 
     def create_apart(backend: str, store: Any, rank: int, size: int, name: str, **options: Any) -> Any:
         if rank == 0:
-            host = os.environ["PADDLE_CURRENT_ENDPOINT"].rpartition(":")[0]
+            host = own_host()
             with socket.socket() as probe:
                 probe.bind((host, 0))
                 port = probe.getsockname()[1]

@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
     args.model_dir, args.log_dir = args.model_dir or args.out / "models", args.log_dir or args.out / "log"
     if args.data_config is None:
         args.data_config = write_dataset(args.out / "data")
-        args.set = [f"model.heads.{head}.max_resolution={_RESOLUTION}" for head in _GATED_HEADS] + (args.set or [])
+        args.set = [f"model.heads.{head}.max_resolution={_RESOLUTION}" for head in _GATED_HEADS] + args.set
         logger.info(f"The sample is {CREDIT}")
         logger.info(f"It was solved at {_RESOLUTION} A, so the confidence heads' resolution gate is widened from 3 A")
         logger.info("The evaluation chains are homologues of the training chains: scores show no generalisation")

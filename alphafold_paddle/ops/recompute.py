@@ -14,8 +14,8 @@ class _Recompute(paddle.autograd.PyLayer):
     def forward(ctx: Any, function: Function, *inputs: Tensor) -> tuple[Tensor, ...]:
         ctx.function, ctx.frozen = function, [x.stop_gradient for x in inputs]
         ctx.save_for_backward(*inputs)
-        # Detached, or Paddle would take an input that is handed through for one changed in place.
-        return tuple(output.detach() for output in function(*inputs))
+        # Views, or Paddle would take an input that is handed through for one changed in place.
+        return tuple(output.reshape(output.shape) for output in function(*inputs))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]

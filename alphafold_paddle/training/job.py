@@ -53,7 +53,7 @@ def read_job(flags: Flags) -> Job:
             f"--bp_degree 2 sets outer_product_mean_position to 'end' (it was {config[POSITION_KEY]!r}), "
             "so that the two branches are independent. That is another network than DeepMind's"
         )
-        config[POSITION_KEY] = "end"
+        config.model.global_config.outer_product_mean_position = "end"
     for source in dataset.sources:
         for line in source.describe_dropped():
             logger.warning(f"Left out of {source.name}: {line}")

@@ -7,6 +7,7 @@ from contextlib import closing
 from alphafold_paddle.data.examples import ExampleMaker
 from alphafold_paddle.data.loader import load_examples
 from alphafold_paddle.data.sampler import LoopedSampler
+from alphafold_paddle.errors import UserError
 from alphafold_paddle.training.evaluation import Evaluator
 from alphafold_paddle.training.faults import FaultCounter
 from alphafold_paddle.training.job import Job
@@ -14,6 +15,8 @@ from alphafold_paddle.training.loggers import Logger, open_loggers
 from alphafold_paddle.training.startup import start
 from alphafold_paddle.training.step import Trainer
 from alphafold_paddle.weights.loading import save_weights
+from ppfleetx_ext.meeting import RankLost
+from ppfleetx_ext.scg import LayoutError
 from ppfleetx_ext.transport import leave_world
 
 logger = logging.getLogger(__name__)
@@ -21,13 +24,16 @@ logger = logging.getLogger(__name__)
 
 def run(job: Job) -> Trainer:
     """Train, or with `only_test` evaluate, as one of the launcher's ranks or alone."""
-    trainer = start(job)
-    if job.flags.only_test:
-        with open_loggers(job.flags, trainer.mesh, steps=None) as log:
-            _evaluate(job, trainer, job.flags.start_step, log)
-    else:
-        _train(job, trainer)
-    leave_world(trainer.mesh.world)
+    try:
+        trainer = start(job)
+        if job.flags.only_test:
+            with open_loggers(job.flags, trainer.mesh, steps=None) as log:
+                _evaluate(job, trainer, job.flags.start_step, log)
+        else:
+            _train(job, trainer)
+        leave_world(trainer.mesh.world)
+    except (LayoutError, RankLost) as error:
+        raise UserError(str(error)) from error
     return trainer
 
 
@@ -62,8 +68,8 @@ def _train(job: Job, trainer: Trainer) -> None:
             if is_due(step, flags.eval_step):
                 _evaluate(job, trainer, step, log)
     logger.info(
-        f"Finished {len(steps)} steps ({faults.skipped_steps} skipped); "
-        f"{len(faults.failed)} chains could not be read. The metrics are in {flags.log_dir / 'metrics.jsonl'}"
+        f"Finished. Steps: {len(steps)}, skipped: {faults.skipped_steps}, unreadable chains: {len(faults.failed)}. "
+        f"The metrics are in {flags.log_dir / 'metrics.jsonl'}"
     )
 
 

@@ -7,14 +7,14 @@ import tempfile
 from pathlib import Path
 
 from alphafold_paddle import __version__, runtime
-from alphafold_paddle.errors import UserError, writing
+from alphafold_paddle.errors import writing
 from alphafold_paddle.model.alphafold import AlphaFold
 from alphafold_paddle.ops.precision import Precision
 from alphafold_paddle.ops.select import select_ops
 from alphafold_paddle.training.job import Job
 from alphafold_paddle.training.step import Trainer
 from alphafold_paddle.weights.loading import initialize, load_weights
-from ppfleetx_ext.scg import LayoutError, Mesh, init_mesh
+from ppfleetx_ext.scg import Mesh, init_mesh
 
 logger = logging.getLogger(__name__)
 
@@ -26,10 +26,7 @@ def start(job: Job) -> Trainer:
     device, warning = runtime.select_device(flags.device)
     if warning:
         logger.warning(warning)
-    try:
-        mesh = init_mesh(flags.dap_degree, flags.bp_degree)
-    except LayoutError as error:
-        raise UserError(str(error)) from error
+    mesh = init_mesh(flags.dap_degree, flags.bp_degree)
     if mesh.world.rank == 0:
         _require_writable(flags.log_dir, "--log_dir")
         if flags.save_step and not flags.only_test:

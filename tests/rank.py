@@ -1,0 +1,71 @@
+"""What the tests start under the launcher: `train`, several times over, with a record of each rank's state.
+
+Its argument is a JSON file of {folder: {"arguments": [...], "fault": name or null}}.
+"""
+
+import hashlib
+import json
+import os
+import sys
+import time
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+from alphafold_paddle.cli.main import main
+from alphafold_paddle.runtime import start_paddle
+
+RANK = int(os.environ.get("PADDLE_TRAINER_ID", 0))
+
+
+def digest(tensor):
+    return hashlib.sha256(tensor.numpy().tobytes()).hexdigest()
+
+
+def spoil(example, fault):
+    if RANK == 1 and example.step == 1:
+        if fault == "nan":
+            example.features[-1]["msa_feat"][0, 0, 0] = np.nan
+        if fault == "slow":
+            time.sleep(35)  # gloo gives up after 30 s
+    return example
+
+
+def record_run(folder, arguments, fault=None):
+    """Leaves `gradient.npz`, the first step's as Adam got it, and each step's checksums in `state<rank>.json`."""
+    from alphafold_paddle.training.step import Trainer
+
+    real_step, states = Trainer.step, []
+
+    def step(trainer, number, examples, count):
+        result = real_step(trainer, number, (spoil(example, fault) for example in examples), count)
+        if not states and RANK == 0:
+            np.savez(folder / "gradient.npz", **by_parameter(trainer))
+        buffers = {"weights": trainer.flat.values, "adam": trainer.adam.second_moment}
+        buffers |= {"ema": trainer.ema.average} if trainer.ema else {}
+        states.append({name: digest(buffer) for name, buffer in buffers.items()} | {"updates": trainer.adam.updates})
+        return result
+
+    folder.mkdir(parents=True, exist_ok=True)
+    with mock.patch.object(Trainer, "step", step):
+        status = main(["train", "--log_dir", str(folder), "--model_dir", str(folder), *map(str, arguments)])
+    (folder / f"state{RANK}.json").write_text(json.dumps(states))
+    return status
+
+
+def by_parameter(trainer):
+    from models import layout_of
+
+    buffer, base, found = trainer.gradient.numpy(), trainer.flat.values.data_ptr(), {}
+    for name, parameter in trainer.model.named_parameters():
+        start = (parameter.data_ptr() - base) // 4
+        found[name] = buffer[start : start + np.prod(parameter.shape)].reshape(parameter.shape)
+    return {key: slot.pack(found) for key, slot in layout_of(trainer.model).items()}
+
+
+if __name__ == "__main__":
+    start_paddle()
+    for folder, run in json.loads(Path(sys.argv[1]).read_text()).items():
+        if status := record_run(Path(folder), **run):
+            sys.exit(status)

@@ -1,0 +1,107 @@
+"""Training runs for the tests: in this process, as a command, and as real ranks under the launcher."""
+
+import functools
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from rank import record_run
+from reference import ROOT, shared
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+
+    @property
+    def lines(self):
+        return [json.loads(line) for line in (self.folder / "metrics.jsonl").read_text().splitlines()]
+
+    @property
+    def steps(self):
+        return [line for line in self.lines if line["split"] == "train"]
+
+    @property
+    def evaluations(self):
+        return {(line["split"], line["step"]): line for line in self.lines if line["split"] != "train"}
+
+    @property
+    def gradient(self):
+        with np.load(self.folder / "gradient.npz") as file:
+            return dict(file)
+
+    def states(self, rank=0):
+        return json.loads((self.folder / f"state{rank}.json").read_text())
+
+
+def settings(**values):
+    """`--set` flags; a double underscore stands for a dot."""
+    return [word for key, value in values.items() for word in ("--set", f"{key.replace('__', '.')}={value}")]
+
+
+def small_run(weights):
+    """The reference's small model with dropout, recycling and recompute, at sizes that 2 and 3 do not divide.
+
+    With this seed a first batch of two has recycles, templates and a crystal structure: every parameter learns.
+    """
+    return [
+        *("--model_name", shared("reference/configs/small.json"), "--init_model", weights),
+        *("--data_config", shared("data/helixfold_layout/data_config.json")),
+        *("--seed", 0, "--train_step", 4, "--num_workers", 0, "--eval_step", 0, "--save_step", 0),
+        *settings(model__global_config__deterministic=False, model__global_config__use_remat=True),
+        *settings(data__eval__max_msa_clusters=11, data__common__max_extra_msa=13, train__crop_size=23),
+        *settings(model__global_config__subbatch_size=16, train__optimizer__warmup_steps=0),
+        *settings(train__optimizer__lr=1e-4, train__distill_prob=0.4, train__loss_rescale_with_n_res=True),
+    ]
+
+
+def train_here(folder, arguments, status=0):
+    assert record_run(folder, arguments) == status
+    return Run(folder)
+
+
+@functools.cache
+def _private_network():
+    """Paddle's store listens on every interface, so ranks get a network of their own where that is allowed."""
+    for options in ("-n", "-rn"):
+        prefix = ["unshare", options, "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+        if shutil.which("unshare") and subprocess.run([*prefix, "true"], capture_output=True).returncode == 0:
+            return prefix
+    return []
+
+
+def command(words, timeout=900, env=None, cwd=None):
+    """Run a command to its end; one that hangs is told to stop, so that a launcher takes its ranks along."""
+    environment = os.environ | {"PYTHONPATH": str(ROOT)} | (env or {})
+    environment.pop("OMP_NUM_THREADS", None)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*map(str, words)], env=environment, cwd=cwd, **pipes) as process:
+        try:
+            out, err = process.communicate(timeout=timeout)
+        except BaseException:
+            process.send_signal(signal.SIGTERM)
+            raise
+    return subprocess.CompletedProcess(words, process.returncode, out, err)
+
+
+def launch(ranks, folder, script, *arguments, **options):
+    launcher = [sys.executable, "-m", "paddle.distributed.launch", "--host", "127.0.0.1", "--nproc_per_node", ranks]
+    return command([*_private_network(), *launcher, "--log_dir", folder / "ranks", script, *arguments], **options)
+
+
+def train_on_ranks(ranks, folder, runs, faults=None, **options):
+    """Several runs {name: arguments} in one launch, as starting the ranks takes longer than a run."""
+    plan = {
+        str(folder / name): {"arguments": [*map(str, arguments), "--distributed"], "fault": (faults or {}).get(name)}
+        for name, arguments in runs.items()
+    }
+    (folder / "plan.json").write_text(json.dumps(plan))
+    result = launch(ranks, folder, ROOT / "tests/rank.py", folder / "plan.json", **options)
+    assert result.returncode == 0, [log.read_text()[-1500:] for log in folder.glob("ranks/workerlog.*")]
+    return {name: Run(folder / name) for name in runs}, result.stdout

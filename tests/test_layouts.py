@@ -1,0 +1,197 @@
+"""Real ranks under the launcher give the serial run."""
+
+import functools
+import math
+from unittest import mock
+
+import numpy as np
+import pytest
+from models import ZERO_IN_THEORY, assert_same_gradients, cosine, flat
+from reference import ROOT, relative_error
+from runs import launch, settings, small_run, train_here, train_on_ranks
+
+CLIPPING = {"averaged": False, "each": True}
+AT_END = settings(model__global_config__outer_product_mean_position="end")
+AT_FIRST = settings(model__global_config__outer_product_mean_position="first")
+EVALUATE = ["--eval_step", 100]  # at the first and the last step
+SHORT_CHAINS = {"MAX_EVAL_SIZE": "100"}  # leaves one validation chain and one test chain
+PAIR = ["--batch_size", 2]
+
+# name: ranks, its flags, and those of its serial twin. The global batch is always 2.
+LAYOUTS = {
+    "dp2": (2, [], []),
+    "dap2": (2, [*PAIR, "--dap_degree", 2], []),
+    "bp2": (2, [*PAIR, "--bp_degree", 2], AT_END),
+    "dap3": (3, [*PAIR, "--dap_degree", 3], []),
+    "dp2_dap2_bp2": (8, ["--dap_degree", 2, "--bp_degree", 2], AT_END),
+}
+BOTH = ["--dap_degree", 2, "--bp_degree", 2]
+LONG = ["--train_step", 20]
+# Runs that other tests look at, by their number of ranks.
+OTHERS = {
+    2: {
+        "dap2_first_plain": [*PAIR, "--dap_degree", 2, *AT_FIRST, "--kernels", "plain"],
+        "dap2_long": ["--dap_degree", 2, *LONG],
+        "bp2_long": ["--bp_degree", 2, *LONG],
+        "nan": [],
+        "nan_each": settings(train__optimizer__clip_per_example=True),
+        "nan_dap2": ["--dap_degree", 2],
+        "slow": EVALUATE,
+    },
+    4: {
+        "dap2_bp2_long": [*BOTH, *LONG],
+        **{level: [*BOTH, *PAIR, "--precision", "bf16", "--amp_level", level] for level in ("O1", "O2")},
+    },
+}
+FAULTS = {"nan": "nan", "nan_each": "nan", "nan_dap2": "nan", "slow": "slow"}
+
+
+def mode(clipping):
+    return [*settings(train__optimizer__clip_per_example=CLIPPING[clipping]), *(EVALUATE * (clipping == "each"))]
+
+
+@pytest.fixture(scope="module")
+def serial(tmp_path_factory, small_weights):
+    @functools.cache
+    def run(*flags):
+        with mock.patch.dict("os.environ", SHORT_CHAINS):
+            return train_here(tmp_path_factory.mktemp("serial"), [*small_run(small_weights), *flags])
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def parallel(tmp_path_factory, small_weights):
+    """Every run on so many ranks, and the first rank's output."""
+
+    @functools.cache
+    def launch_all(ranks):
+        runs = {
+            f"{name}_{clipping}": [*flags, *mode(clipping)]
+            for name, (size, flags, _) in LAYOUTS.items()
+            for clipping in CLIPPING
+            if size == ranks
+        } | OTHERS.get(ranks, {})
+        runs = {name: [*small_run(small_weights), *flags] for name, flags in runs.items()}
+        return train_on_ranks(ranks, tmp_path_factory.mktemp(f"ranks{ranks}"), runs, FAULTS, env=SHORT_CHAINS)
+
+    return launch_all
+
+
+def assert_same_run(run, twin):
+    assert len(run.steps) == len(twin.steps) == 4
+    assert {step["num_recycle"] for step in twin.steps} != {0}
+    for step, expected in zip(run.steps, twin.steps, strict=True):
+        assert (step["examples"], step["num_recycle"]) == (expected["examples"], expected["num_recycle"])
+        assert step["loss"] == pytest.approx(expected["loss"], rel=1e-5 if step["step"] == 0 else 1e-3)
+        assert step["grad_norm"] == pytest.approx(expected["grad_norm"], rel=1e-4 if step["step"] == 0 else 1e-3)
+    assert relative_error(flat(run.gradient), flat(twin.gradient)) < 1e-4
+    # Clipping has shrunk both, which would make the absolute limit too easy.
+    scale = twin.steps[0]["grad_norm"] / 0.1 / math.sqrt(23)
+    assert_same_gradients(*({key: x * scale for key, x in r.gradient.items()} for r in (run, twin)), 1e-3)
+    assert all(np.any(value) for key, value in twin.gradient.items() if not key.endswith(ZERO_IN_THEORY))
+
+
+@pytest.mark.parametrize("clipping", CLIPPING)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_layout_gives_the_serial_run(layout, clipping, serial, parallel):
+    ranks, _, twin_flags = LAYOUTS[layout]
+    run = parallel(ranks)[0][f"{layout}_{clipping}"]
+    assert_same_run(run, serial(*PAIR, *twin_flags, *mode(clipping)))
+    assert all(run.states(rank) == run.states(0) for rank in range(ranks))
+
+
+@pytest.mark.parametrize("clipping", CLIPPING)
+def test_gradient_merge_equals_a_larger_batch(clipping, serial):
+    assert_same_run(serial("--gradient_merge_k_steps", 2, *mode(clipping)), serial(*PAIR, *mode(clipping)))
+
+
+def test_the_clipping_modes_differ(serial):
+    averaged, each = (serial(*PAIR, *mode(clipping)) for clipping in CLIPPING)
+    assert np.linalg.norm(flat(averaged.gradient)) == pytest.approx(0.1, rel=1e-5)
+    assert np.linalg.norm(flat(each.gradient)) < 0.099
+    assert each.steps[0]["grad_norm"] > averaged.steps[0]["grad_norm"] * 1.01
+
+
+def test_dap_with_plain_kernels_and_the_outer_product_first(serial, parallel):
+    assert_same_run(parallel(2)[0]["dap2_first_plain"], serial(*PAIR, *AT_FIRST))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_evaluation_is_as_serial_and_counts_each_chain_once(layout, serial, parallel):
+    """There are fewer chains than replicas, so some ranks have none."""
+    ranks, _, twin_flags = LAYOUTS[layout]
+    run, twin = parallel(ranks)[0][f"{layout}_each"], serial(*PAIR, *twin_flags, *mode("each"))
+    assert len(twin.evaluations) == 8 and len(run.lines) == len(twin.lines)
+    for key, expected in twin.evaluations.items():
+        assert expected["sample_num"] == 1
+        assert run.evaluations[key] == pytest.approx(expected, abs=1e-3)
+    files = [sorted(path.relative_to(r.folder) for path in r.folder.glob("*_pdbs*/*/*")) for r in (run, twin)]
+    assert files[0] == files[1] and len(files[0]) == 10
+
+
+@pytest.mark.parametrize(("ranks", "name"), [(2, "dap2_long"), (2, "bp2_long"), (4, "dap2_bp2_long")])
+def test_ranks_hold_identical_weights_after_20_steps(ranks, name, parallel):
+    run = parallel(ranks)[0][name]
+    assert len({state["weights"] for state in run.states()}) == 20
+    assert all(run.states(rank) == run.states(0) for rank in range(1, ranks))
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+@pytest.mark.parametrize("where", ["plain", "fused", "dap2_bp2"])
+def test_bf16_differs_from_fp32_and_follows_it(level, where, serial, parallel):
+    exact = serial(*PAIR, *AT_END, *mode("averaged"))
+    if where == "dap2_bp2":
+        run = parallel(4)[0][level]
+    else:
+        run = serial(*PAIR, *AT_END, "--precision", "bf16", "--amp_level", level, "--kernels", where)
+    for step, expected in zip(run.steps, exact.steps, strict=True):
+        assert step["loss"] == pytest.approx(expected["loss"], rel=0.02)
+    assert relative_error(flat(run.gradient), flat(exact.gradient)) > 1e-3
+    assert cosine(flat(run.gradient), flat(exact.gradient)) > 0.99
+
+
+@pytest.mark.parametrize("name", ["nan", "nan_each", "nan_dap2"])
+def test_nan_on_one_rank_makes_all_skip_the_step(name, parallel):
+    runs, output = parallel(2)
+    steps, states = runs[name].steps, runs[name].states()
+    culprit = steps[1]["examples"][-1]
+    assert [step.get("skipped") for step in steps] == [None, True, None, None]
+    assert steps[1]["not_finite"] == [culprit] and steps[1]["loss"] is None
+    assert f"Step 1 is skipped: the loss or gradient of {culprit} is not finite" in output
+    assert states[1] == states[0] and [state["updates"] for state in states] == [1, 1, 2, 3]
+    assert runs[name].states(1) == states
+    assert all(math.isfinite(step["loss"] + step["grad_norm"]) for step in steps[2:])
+
+
+def test_a_rank_far_slower_than_the_other_is_waited_for(parallel):
+    runs, _ = parallel(2)
+    assert runs["slow"].states() == runs["dp2_averaged"].states()
+
+
+def test_start_up_prints_the_layout_and_the_global_batch(parallel):
+    _, output = parallel(8)
+    assert "Layout: dp2 x dap2 x bp2" in output and "global batch 2" in output
+    assert "--bp_degree 2 sets outer_product_mean_position to 'end'" in output
+
+
+def test_ranks_share_a_drawn_seed_and_random_first_weights(tmp_path):
+    """Through train.py itself, with data workers."""
+    flags = ["--model_name", "tiny", "--train_step", 3, "--eval_step", 0, "--num_workers", 1]
+    flags += [*small_run(None)[4:6], *settings(train__crop_size=17)]
+    folders = ["--log_dir", tmp_path / "log", "--model_dir", tmp_path / "log"]
+    result = launch(2, tmp_path, ROOT / "train.py", "--distributed", *flags, *folders)
+    assert result.returncode == 0, result.stdout
+    seeds = {log.read_text().partition("Seed: ")[2].split()[0] for log in tmp_path.glob("ranks/workerlog.*")}
+    assert len(seeds) == 1
+    twin = train_here(tmp_path / "twin", [*flags, *PAIR, "--seed", *seeds])
+    for step, expected in zip(type(twin)(tmp_path / "log").steps, twin.steps, strict=True):
+        assert step["examples"] == expected["examples"]
+        assert step["loss"] == pytest.approx(expected["loss"], rel=1e-4)
+
+
+def test_a_world_that_does_not_divide_is_one_message(tmp_path, small_weights):
+    result = launch(3, tmp_path, ROOT / "train.py", *small_run(small_weights), "--dap_degree", 2, cwd=tmp_path)
+    output = result.stdout + result.stderr
+    assert result.returncode != 0 and "Traceback" not in output
+    assert "needs a multiple of 2 ranks, but the world size is 3" in output

@@ -1,0 +1,133 @@
+"""The fused kernels against their plain twins, and how they are built and chosen."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import numpy as np
+import paddle
+import pytest
+from runs import command
+
+from alphafold_paddle import UserError, runtime
+from alphafold_paddle.ops import plain, select
+from alphafold_paddle.ops.cpu import kernels
+from alphafold_paddle.ops.cpu.backend import CpuOps
+from alphafold_paddle.ops.precision import Precision
+from alphafold_paddle.ops.self_check import errors_against_plain, run_op, tolerance
+
+rng = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return rng.standard_normal(shape)
+
+
+def attention(batch, queries, keys, heads, width, value_width, bias=True, gate=True):
+    mask = (rng.random((batch, keys)) < 0.8) * (np.arange(batch) != 1)[:, None]
+    arguments = {"q": normal(batch, queries, heads, width), "k": normal(batch, keys, heads, width), "mask": mask * 1.0}
+    arguments |= {"v": normal(batch, keys, heads, value_width), "bias": normal(heads, queries, keys) if bias else None}
+    return "attention", arguments | {"gate": normal(batch, queries, heads, value_width) if gate else None}
+
+
+CASES = [
+    *(
+        ("linear", {"x": normal(m, k), "weights": normal(k, n), "bias": normal(n), "rectify": m % 2 == 0})
+        for m, k, n in [(1, 1, 1), (7, 3, 5), (130, 65, 33), (1025, 22, 257), (34, 1100, 4)]
+    ),
+    ("matmul", {"a": normal(5, 37, 29), "b": normal(5, 29, 131)}),
+    *(("layer_norm", {"x": normal(71, c) + 3, "scale": normal(c), "offset": normal(c)}) for c in (3, 64, 385)),
+    attention(3, 67, 67, 4, 32, 32),
+    attention(5, 150, 131, 3, 8, 8),
+    attention(40, 1, 3, 2, 5, 7, bias=False, gate=False),
+    attention(2, 8, 1030, 1, 8, 8, bias=False),
+    ("gate", {"x": normal(9, 7, 35), "logits": 30 * normal(9, 7, 35), "factor": normal(9, 7)}),
+    *(("add", {"x": normal(5, 7, 19), "update": normal(5, 7, 19), "keep": normal(*keep, 19)})
+      for keep in [(1, 7), (5, 1), (5, 7)]),
+    ("swap", {"x": normal(67, 35)}),
+    ("swap", {"x": normal(3, 5, 7, 9), "axis": 1}),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("precision", Precision)
+@pytest.mark.parametrize(("name", "arguments"), CASES)
+def test_a_fused_op_equals_its_twin(name, arguments, precision):
+    errors = errors_against_plain(ops := CpuOps(precision), name, arguments)
+    assert max(errors.values()) <= tolerance(ops), errors
+
+
+@pytest.mark.parametrize("ops", [plain.Ops, CpuOps])
+def test_bf16_products_round_their_operands(ops):
+    x, weights = paddle.full([1, 2], 1 + 2**-10), paddle.full([2, 1], 1.0)
+    assert ops(Precision.FP32).linear(x, weights).item() == 2 + 2**-9
+    assert ops(Precision.BF16_O1).linear(x, weights).item() == 2
+    assert ops(Precision.BF16_O2).linear(x, weights).dtype == paddle.bfloat16
+
+
+@pytest.mark.parametrize(("name", "arguments"), CASES)
+def test_results_repeat_exactly(name, arguments):
+    first, second = (run_op(CpuOps(), name, arguments) for _ in range(2))
+    assert all(np.array_equal(first[key], second[key]) for key in first)
+
+
+def test_plain_attention_in_chunks_equals_whole():
+    name, arguments = attention(5, 9, 9, 2, 4, 4)
+    whole = run_op(plain.Ops(), name, arguments)
+    with mock.patch.object(plain, "MAX_LOGITS", 2 * 2 * 9 * 9):
+        for key, value in run_op(plain.Ops(), name, arguments).items():
+            np.testing.assert_allclose(value, whole[key], atol=1e-5)
+
+
+def test_a_kernel_that_fails_its_self_check_is_not_used():
+    def wrong(x, logits, factor, dtype):
+        return (2 * x).astype(dtype)
+
+    select._cpu_obstacle.cache_clear()
+    with mock.patch.object(kernels, "gate", wrong):
+        ops, obstacle = select.select_ops("auto")
+        with pytest.raises(UserError, match="self-check"):
+            select.select_ops("fused")
+    select._cpu_obstacle.cache_clear()
+    assert ops.name == "plain" and "the fused gate failed its self-check" in obstacle
+
+
+def test_without_a_compiler_the_plain_ops_run_and_one_line_says_so(tmp_path):
+    flags = ["--out", tmp_path, "--train_step", 1, "--eval_step", 0, "--num_workers", 0]
+    result = command([sys.executable, "-m", "alphafold_paddle", "demo", *flags], env={"CXX": "no-such-compiler"})
+    assert result.returncode == 0
+    assert result.stdout.count("no C++ compiler was found") == 1 and "plain kernels" in result.stdout
+
+
+def test_eight_processes_share_one_build(tmp_path):
+    script = (
+        "from alphafold_paddle.runtime import start_paddle; start_paddle()\n"
+        "from alphafold_paddle.ops.select import select_ops; print(select_ops('fused')[0].name)"
+    )
+    env = {"ALPHAFOLD_PADDLE_CACHE": str(tmp_path)}
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(lambda _: command([sys.executable, "-c", script], env=env), range(8)))
+    assert [result.stdout for result in results] == ["fused\n"] * 8
+    assert sorted(path.suffix for path in tmp_path.iterdir()) == [".lock", ".so"]
+
+
+@pytest.mark.parametrize(
+    ("builds", "cause"),
+    [
+        ({}, "not installed"),
+        ({"paddlepaddle": "3.3.1", "paddlepaddle-gpu": "3.3.1"}, "both installed"),
+        ({"paddlepaddle-gpu": "2.6.2"}, "2.6.2 is too old"),
+    ],
+)
+def test_a_wrong_paddle_install_gets_the_right_command(builds, cause):
+    with pytest.raises(UserError, match=cause) as error:
+        runtime.check_install(builds)
+    assert "pip install paddlepaddle-gpu==3.3.1 -i https://www.paddlepaddle.org.cn" in str(error.value)
+
+
+@pytest.mark.skipif(paddle.device.is_compiled_with_cuda(), reason="needs Paddle's CPU build")
+def test_the_cpu_build_on_a_machine_with_a_gpu_says_how_to_switch():
+    with mock.patch.object(runtime, "has_nvidia_gpu", return_value=True):
+        device, warning = runtime.select_device("auto")
+    assert device == "cpu" and "pip install paddlepaddle-gpu" in warning
+    with pytest.raises(UserError, match="pip install paddlepaddle-gpu"):
+        runtime.select_device("gpu")
