@@ -157,7 +157,7 @@ def test_nan_on_one_rank_makes_all_skip_the_step(name, parallel):
     steps, states = runs[name].steps, runs[name].states()
     culprit = steps[1]["examples"][-1]
     assert [step.get("skipped") for step in steps] == [None, True, None, None]
-    assert steps[1]["not_finite"] == [culprit] and steps[1]["loss"] is None
+    assert steps[1]["not_finite"] == [culprit] and steps[1]["grad_norm"] is None
     assert f"Step 1 is skipped: the loss or gradient of {culprit} is not finite" in output
     assert states[1] == states[0] and [state["updates"] for state in states] == [1, 1, 2, 3]
     assert runs[name].states(1) == states
