@@ -33,7 +33,7 @@ def spoil(example, fault):
 
 
 def record_run(folder, arguments, fault=None):
-    """Leaves `gradient.npz`, the first step's as Adam got it, and each step's checksums in `state<rank>.json`."""
+    """Leaves `gradient.npz`, the first step's, and each step's checksums in `state<rank>.json`."""
     from alphafold_paddle.training.step import Trainer
 
     real_step, states = Trainer.step, []
@@ -42,9 +42,9 @@ def record_run(folder, arguments, fault=None):
         result = real_step(trainer, number, (spoil(example, fault) for example in examples), count)
         if not states and RANK == 0:
             np.savez(folder / "gradient.npz", **by_parameter(trainer))
-        buffers = {"weights": trainer.flat.values, "adam": trainer.adam.second_moment}
-        buffers |= {"ema": trainer.ema.average} if trainer.ema else {}
-        states.append({name: digest(buffer) for name, buffer in buffers.items()} | {"updates": trainer.adam.updates})
+        state = trainer.optimizer
+        buffers = {"weights": state.weights, "adam": state.second_moment, "ema": state.average}
+        states.append({name: digest(x) for name, x in buffers.items() if x is not None} | {"updates": state.updates})
         return result
 
     folder.mkdir(parents=True, exist_ok=True)

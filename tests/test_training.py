@@ -16,8 +16,7 @@ import alphafold_paddle as afp
 from alphafold_paddle.config.train import load_train_config
 from alphafold_paddle.formats.structure import Structure
 from alphafold_paddle.metrics.lddt import lddt_ca
-from alphafold_paddle.training.ema import MovingAverage
-from alphafold_paddle.training.optimizer import Adam, learning_rate
+from alphafold_paddle.training.optimizer import Optimizer, learning_rate
 
 
 @pytest.fixture
@@ -49,30 +48,43 @@ def test_the_schedule():
     assert rates == pytest.approx([1e-5, 5.05e-4, 1e-3, 1e-3, 0.95e-3, 0.9025e-3])
 
 
-def test_adam_equals_paddles():
-    rng, config = np.random.default_rng(0), load_train_config(None).optimizer
+def test_adam_equals_paddles(ctx):
+    rng = np.random.default_rng(0)
     ours = paddle.to_tensor(rng.standard_normal(640), "float32")
     theirs = paddle.base.framework.EagerParamBase.from_tensor(ours.clone())
-    adam, peer = Adam(ours, config), paddle.optimizer.Adam(0.01, epsilon=1e-6, parameters=[theirs])
+    optimizer = Optimizer(ours, load_train_config(None), ctx.ops)
+    peer = paddle.optimizer.Adam(0.01, epsilon=1e-6, parameters=[theirs])
     for _ in range(5):
         gradient = paddle.to_tensor(rng.standard_normal(640) * np.logspace(-8, 0, 640), "float32")
-        adam.update(gradient, 0.01)
-        theirs.grad = gradient
+        optimizer.update(gradient, 0.3, 0.01)
+        theirs.grad = 0.3 * gradient
         peer.step()
     np.testing.assert_allclose(ours.numpy(), theirs.numpy(), atol=2e-6)
 
 
 @pytest.mark.parametrize(("ramp", "decays"), [(True, [1 / 10, 2 / 11, 0.2]), (False, [0.2] * 3)])
-def test_the_moving_average(ramp, decays):
+def test_the_moving_average(ramp, decays, ctx):
     weights, expected = paddle.zeros([64]), 0.0
-    ema = MovingAverage(weights, load_train_config(None, {"ema": {"decay": 0.2, "ramp": ramp}}).ema)
+    optimizer = Optimizer(weights, load_train_config(None, {"ema": {"decay": 0.2, "ramp": ramp}}), ctx.ops)
     for step, decay in enumerate(decays, 1):
-        weights.add_(paddle.ones([64]))
-        ema.update()
+        optimizer.update(-paddle.ones([64]), 1.0, lr=1.0)  # a constant gradient moves Adam by lr
         expected = decay * expected + (1 - decay) * step
-    with ema.applied():
-        assert weights[0].item() == pytest.approx(expected)
-    assert weights[0].item() == 3
+    with optimizer.averaged_weights():
+        assert weights[0].item() == pytest.approx(expected, rel=1e-5)
+    assert weights[0].item() == pytest.approx(3, rel=1e-5)
+
+
+def test_the_mean_gradient_is_clipped_to_the_limit(train, monkeypatch):
+    norms, update = [], Optimizer.update
+
+    def spy(optimizer, gradient, scale, lr):
+        norms.append(np.linalg.norm(gradient.numpy().astype(float)) * scale)
+        update(optimizer, gradient, scale, lr)
+
+    monkeypatch.setattr(Optimizer, "update", spy)
+    train("low", "--train_step", 1)
+    high = train("high", "--train_step", 1, *settings(train__optimizer__grad_clip=1e6))
+    assert norms == pytest.approx([0.1, high.steps[0]["grad_norm"]], rel=1e-5)
 
 
 def test_a_run_leaves_helixfolds_files_tags_and_lines(train, capsys):

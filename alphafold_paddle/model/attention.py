@@ -4,14 +4,8 @@ from paddle import Tensor
 
 from alphafold_paddle.model.context import Context
 from alphafold_paddle.model.initializers import Final, glorot, normal, ones, zeros
-from alphafold_paddle.model.layers import LayerNorm, Module
+from alphafold_paddle.model.layers import LayerNorm, Module, Projection
 from alphafold_paddle.ops.plain import Ops
-
-
-def _project(x: Tensor, weights: Tensor, ops: Ops, bias: Tensor | None = None) -> Tensor:
-    """[..., c] to [..., H, c_head], by weights [c, H, c_head]."""
-    flat = ops.linear(x, weights.flatten(1), None if bias is None else bias.flatten())
-    return flat.reshape([*x.shape[:-1], *weights.shape[1:]])
 
 
 class Attention(Module):
@@ -33,15 +27,25 @@ class Attention(Module):
         self.output_w = self.parameter([heads, c_value, c_q], Final(glorot))
         self.output_b = self.parameter([c_q], zeros)
 
+    @property
+    def projections(self) -> list[Projection]:
+        """To the queries, the keys, the values and, with gating, the gate."""
+        gate = [Projection(self.gating_w, self.gating_b)] if self.gating else []
+        return [Projection(self.query_w), Projection(self.key_w), Projection(self.value_w), *gate]
+
     def forward(self, queries: Tensor, memory: Tensor, mask: Tensor, bias: Tensor | None, ops: Ops) -> Tensor:
         """mask: [B, K]. bias: [H, Q, K]."""
-        q = _project(queries, self.query_w, ops)
-        k, v = _project(memory, self.key_w, ops), _project(memory, self.value_w, ops)
-        gate = _project(queries, self.gating_w, ops, self.gating_b) if self.gating else None
-        return self._output(ops.attention(q, k, v, mask, bias, gate), ops)
+        sources = (queries, memory, memory, queries)
+        q, k, v, *gate = (layer.apply(x, ops) for layer, x in zip(self.projections, sources, strict=False))
+        return self._output(ops.attention(q, k, v, mask, bias, *gate), ops)
+
+    def on_itself(self, x: Tensor, norm: LayerNorm, mask: Tensor, bias: Tensor | None, ops: Ops) -> Tensor:
+        """With norm(x) as both the queries and the memory."""
+        q, k, v, *gate = norm.then(x, self.projections, ops)
+        return self._output(ops.attention(q, k, v, mask, bias, *gate), ops)
 
     def _output(self, heads: Tensor, ops: Ops) -> Tensor:
-        return ops.linear(heads.flatten(-2), self.output_w.flatten(0, 1), self.output_b)
+        return ops.linear(heads.flatten(2), self.output_w.flatten(0, 1), self.output_b)
 
 
 class GlobalAttention(Attention):
@@ -50,16 +54,15 @@ class GlobalAttention(Attention):
     def __init__(self, channels: int, heads: int) -> None:
         super().__init__(channels, channels, heads, channels, channels, gating=True, shared_memory=True)
 
-    def forward(self, queries: Tensor, memory: Tensor, mask: Tensor, bias: Tensor | None, ops: Ops) -> Tensor:
+    def on_itself(self, x: Tensor, norm: LayerNorm, mask: Tensor, bias: Tensor | None, ops: Ops) -> Tensor:
+        # The query is a projection of the row's mean, which is the mean of the projections.
+        queries, k, v, gate = norm.then(x, self.projections, ops)
         weights = mask / (mask.sum(-1, keepdim=True) + 1e-10)
-        mean = ops.fp32.matmul(weights.unsqueeze(1), queries).squeeze(1)  # [B, c]
+        q = ops.fp32.matmul(weights.unsqueeze(1), queries.flatten(2))
         # With shared keys and values, the heads are just so many queries of a single head.
-        q = _project(mean, self.query_w, ops).unsqueeze(2)
-        k, v = ops.linear(memory, self.key_w).unsqueeze(2), ops.linear(memory, self.value_w).unsqueeze(2)
-        summary = ops.attention(q, k, v, mask).reshape([q.shape[0], 1, -1]).astype("float32")
-        gate = _project(queries, self.gating_w, ops, self.gating_b)
-        spread = summary.expand([-1, queries.shape[1], -1]).reshape(gate.shape)
-        return self._output(ops.gate(spread, gate), ops)
+        q = q.reshape([x.shape[0], queries.shape[2], 1, -1])
+        summary = ops.attention(q, k.unsqueeze(2), v.unsqueeze(2), mask).reshape([x.shape[0], 1, -1])
+        return self._output(ops.gate(summary, gate.flatten(2)), ops)
 
 
 class _RowAttention(Module):
@@ -70,17 +73,17 @@ class _RowAttention(Module):
         self.query_norm = LayerNorm(channels)
         self.attention = attention
 
-    def _attend(self, normed: Tensor, mask: Tensor, bias: Tensor | None, ctx: Context) -> Tensor:
-        return ctx.chunked(lambda x, mask: self.attention(x, x, mask, bias, ctx.ops), normed, mask)
+    def _attend(self, x: Tensor, mask: Tensor, bias: Tensor | None, ctx: Context) -> Tensor:
+        return ctx.chunked(lambda x, mask: self.attention.on_itself(x, self.query_norm, mask, bias, ctx.ops), x, mask)
 
 
 def _self_attention(channels: int, heads: int, key_dim: int = 0, value_dim: int = 0) -> Attention:
     return Attention(channels, channels, heads, key_dim or channels, value_dim or channels, gating=True)
 
 
-def _pair_bias(normed_pair: Tensor, weights: Tensor, ctx: Context) -> Tensor:
+def _pair_bias(pair: Tensor, norm: LayerNorm, weights: Tensor, ctx: Context) -> Tensor:
     """[n_res, N_res, c_z] to the whole bias [H, N_res, N_res]: gathered when it is smallest."""
-    bias = ctx.layout.gather(ctx.ops.linear(normed_pair, weights))
+    bias = ctx.layout.gather(*norm.then(pair, [Projection(weights)], ctx.ops))
     return ctx.ops.swap(bias.flatten(0, 1)).reshape([-1, *bias.shape[:2]])
 
 
@@ -94,8 +97,8 @@ class MSARowAttentionWithPairBias(_RowAttention):
 
     def forward(self, msa: Tensor, mask: Tensor, pair: Tensor, ctx: Context) -> Tensor:
         """msa: [n_seq, N_res, c_m]. pair: [n_res, N_res, c_z]."""
-        bias = _pair_bias(self.feat_2d_norm(pair, ctx.ops), self.feat_2d_weights, ctx)
-        return self._attend(self.query_norm(msa, ctx.ops), mask, bias, ctx)
+        bias = _pair_bias(pair, self.feat_2d_norm, self.feat_2d_weights, ctx)
+        return self._attend(msa, mask, bias, ctx)
 
 
 class MSAColumnAttention(_RowAttention):
@@ -106,7 +109,7 @@ class MSAColumnAttention(_RowAttention):
 
     def forward(self, msa_t: Tensor, mask_t: Tensor, ctx: Context) -> Tensor:
         """msa_t: the transposed MSA, [n_res, N_seq, c_m]."""
-        return self._attend(self.query_norm(msa_t, ctx.ops), mask_t, None, ctx)
+        return self._attend(msa_t, mask_t, None, ctx)
 
 
 class TriangleAttention(_RowAttention):
@@ -118,5 +121,4 @@ class TriangleAttention(_RowAttention):
 
     def forward(self, pair: Tensor, mask: Tensor, ctx: Context) -> Tensor:
         """pair: [n_res, N_res, c_z]."""
-        normed = self.query_norm(pair, ctx.ops)
-        return self._attend(normed, mask, _pair_bias(normed, self.feat_2d_weights, ctx), ctx)
+        return self._attend(pair, mask, _pair_bias(pair, self.query_norm, self.feat_2d_weights, ctx), ctx)

@@ -1,6 +1,7 @@
 """The smallest layers, and how parameters get their first values."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import paddle
@@ -45,6 +46,17 @@ class Linear(Module):
         return ops.linear(x, self.weights, self.bias, rectify)
 
 
+class Projection(NamedTuple):
+    """A linear layer whose parameters belong to another: weights [c, *out], and a bias [*out] or none."""
+
+    weights: Tensor
+    bias: Tensor | None = None
+
+    def apply(self, x: Tensor, ops: Ops) -> Tensor:
+        flat = ops.linear(x, self.weights.flatten(1), None if self.bias is None else self.bias.flatten())
+        return flat.reshape(x.shape[:-1] + self.weights.shape[1:])
+
+
 class LayerNorm(Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -53,6 +65,11 @@ class LayerNorm(Module):
 
     def forward(self, x: Tensor, ops: Ops) -> Tensor:
         return ops.layer_norm(x, self.scale, self.offset)
+
+    def then(self, x: Tensor, layers: Sequence[Linear | Projection], ops: Ops) -> tuple[Tensor, ...]:
+        """The result of each of `layers` on the normalised x, as one op."""
+        weights, biases = zip(*((p.weights, p.bias) for p in layers), strict=True)
+        return ops.project(x, self.scale, self.offset, weights, biases)
 
 
 def numbered(name: str, index: int) -> str:

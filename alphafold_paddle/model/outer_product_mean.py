@@ -20,16 +20,11 @@ class OuterProductMean(Module):
     def forward(self, msa_t: Tensor, mask: GridMask, ctx: Context) -> Tensor:
         """From the transposed MSA [n_res, N_seq, c_m] to an update of the pair [n_res, N_res, c_z]."""
         ops = ctx.ops
-        normed = self.layer_norm_input(msa_t, ops)
-        left = ops.gate(self.left_projection(normed, ops), factor=mask.columns)
-        right = ctx.layout.gather(ops.gate(self.right_projection(normed, ops), factor=mask.columns))
-        num_res, num_seq, c = right.shape
-        right = ops.swap(right).reshape([1, num_seq, num_res * c])
+        left, right = self.layer_norm_input.then(msa_t, [self.left_projection, self.right_projection], ops)
+        left, right = ops.gate(left, factor=mask.columns), ctx.layout.gather(ops.gate(right, factor=mask.columns))
 
-        def project(left: Tensor) -> Tensor:
-            outer = ops.matmul(ops.swap(left, 1).reshape([1, -1, num_seq]), right)  # summed over the rows
-            outer = ops.swap(outer.reshape([-1, c, num_res, c]), 1).flatten(2)  # [n_res, N_res, c * c]
-            return ops.linear(outer, self.output_w.flatten(0, 1), self.output_b)
+        def mean(left: Tensor, factor: Tensor) -> Tensor:
+            """As in DeepMind's code, the bias is divided too."""
+            return ops.outer_product(left, right, self.output_w, self.output_b, factor)
 
-        # As in DeepMind's code, the bias is divided too.
-        return ops.gate(ctx.chunked(project, left, size=self.chunk_size), factor=1 / (1e-3 + mask.shared_rows))
+        return ctx.chunked(mean, left, 1 / (1e-3 + mask.shared_rows), size=self.chunk_size)

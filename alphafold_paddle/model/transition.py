@@ -18,7 +18,7 @@ class Transition(Module):
         """x: [n_rows, columns, c]."""
 
         def transition(x: Tensor) -> Tensor:
-            hidden = self.transition1(self.input_layer_norm(x, ctx.ops), ctx.ops)
+            (hidden,) = self.input_layer_norm.then(x, [self.transition1], ctx.ops)
             return self.transition2(hidden, ctx.ops, rectify=True)
 
         return ctx.chunked(transition, x)

@@ -26,15 +26,10 @@ class TriangleMultiplication(Module):
 
     def forward(self, pair: Tensor, mask: Tensor, ctx: Context) -> Tensor:
         """pair: [n_res, N_res, c_z]. mask: [n_res, N_res]."""
-        ops, (rows, num_res, _) = ctx.ops, pair.shape
-        normed = self.layer_norm_input(pair, ops)
-        left = ops.gate(self.left_projection(normed, ops), self.left_gate(normed, ops), mask)
-        right = ops.gate(self.right_projection(normed, ops), self.right_gate(normed, ops), mask)
-
-        def channels_first(x: Tensor) -> Tensor:
-            return ops.swap(x.flatten(0, 1)).reshape([-1, x.shape[0], num_res])
-
-        product = ops.matmul(channels_first(left), channels_first(ops.swap(ctx.layout.gather(right))))
-        product = ops.swap(product.flatten(1)).reshape([rows, num_res, -1])
-        update = self.output_projection(self.center_layer_norm(product, ops), ops)
-        return ops.gate(update, self.gating_linear(normed, ops))
+        ops = ctx.ops
+        layers = [self.left_projection, self.left_gate, self.right_projection, self.right_gate, self.gating_linear]
+        left, left_gate, right, right_gate, gate = self.layer_norm_input.then(pair, layers, ops)
+        left, right = ops.gate(left, left_gate, mask), ops.gate(right, right_gate, mask)
+        product = ops.triangle_product(left, ctx.layout.gather(right))
+        (update,) = self.center_layer_norm.then(product, [self.output_projection], ops)
+        return ops.gate(update, gate)

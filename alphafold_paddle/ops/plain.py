@@ -1,7 +1,9 @@
 """Every hot operation in plain Paddle: the statement of what each computes, and the path that runs anywhere."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import paddle
 import paddle.nn.functional as F
@@ -14,6 +16,18 @@ LAYER_NORM_EPSILON = 1e-5
 MASKED_LOGIT = -1e9
 # Attention with more logits than this (1 GiB of them) works a few rows at a time, and stores none.
 MAX_LOGITS = 2**28
+
+
+class AdamStep(NamedTuple):
+    """The numbers of one update. A rate is 1 minus a decay."""
+
+    gradient_scale: float
+    first_rate: float
+    second_rate: float
+    step_size: float
+    spread_scale: float
+    epsilon: float
+    average_rate: float
 
 
 @dataclass(frozen=True)
@@ -40,6 +54,16 @@ class Ops:
     def layer_norm(self, x: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
         """Over the last axis. Paddle's GPU kernel, too, takes the statistics of bf16 rows in fp32."""
         return self._result(F.layer_norm(_computable(x), x.shape[-1:], scale, offset, epsilon=LAYER_NORM_EPSILON))
+
+    def project(
+        self, x: Tensor, scale: Tensor, offset: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]
+    ) -> tuple[Tensor, ...]:
+        """Layer norm, then a linear layer for each of `weights` [in, *out] and `biases` [*out]."""
+        normed = self.layer_norm(x, scale, offset)
+        return tuple(
+            self.linear(normed, w.flatten(1), None if b is None else b.flatten()).reshape(x.shape[:-1] + w.shape[1:])
+            for w, b in zip(weights, biases, strict=True)
+        )
 
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, bias: Tensor | None = None, gate: Tensor | None = None
@@ -69,8 +93,22 @@ class Ops:
         weights = F.softmax(logits * keep + (1 - keep) * MASKED_LOGIT)
         return (self._product(weights, v.transpose([0, 2, 1, 3])).transpose([0, 2, 1, 3]),)
 
+    def triangle_product(self, left: Tensor, right: Tensor) -> Tensor:
+        """[I, J, c]: for each channel, the sum over k of left [I, K, c] times right [J, K, c]."""
+        return self.matmul(left.transpose([2, 0, 1]), right.transpose([2, 1, 0])).transpose([1, 2, 0])
+
+    def outer_product(self, left: Tensor, right: Tensor, weights: Tensor, bias: Tensor, factor: Tensor) -> Tensor:
+        """[I, J, out]: a linear layer on the outer products of left [I, S, c] and right [J, S, c], summed over S.
+
+        weights: [c, c, out]. bias: [out]. The result, bias included, is multiplied by the constant `factor` [I, J].
+        """
+        (rows, depth, c), columns = left.shape, right.shape[0]
+        outer = self.matmul(self.swap(left, 1).reshape([1, -1, depth]), self.swap(right).reshape([1, depth, -1]))
+        by_pair = self.swap(outer.reshape([rows, c, columns, c]), 1).flatten(2)
+        return self.gate(self.linear(by_pair, weights.flatten(0, 1), bias), factor=factor)
+
     def gate(self, x: Tensor, logits: Tensor | None = None, factor: Tensor | None = None) -> Tensor:
-        """x [..., c] times sigmoid(logits [..., c]), times a constant `factor` [...] such as a mask."""
+        """x times sigmoid(logits [..., L, c]), times a constant `factor` [..., L]. x may have 1 for L."""
         x = _computable(x)
         if logits is not None:
             x = x * F.sigmoid(_computable(logits)).astype(x.dtype)
@@ -90,6 +128,23 @@ class Ops:
         order = list(range(x.ndim))
         order[axis : axis + 2] = axis + 1, axis
         return x.transpose(order)
+
+    def l2_norm(self, x: Tensor) -> Tensor:
+        """Of a flat buffer. One fp32 sum over 93 million terms would lose the small ones."""
+        runs = x.reshape([-1, math.gcd(x.shape[0], 64)]).square().sum(1)
+        return runs.astype("float64").sum().sqrt().astype("float32")
+
+    def adam_update(
+        self, weights: Tensor, gradient: Tensor, first: Tensor, second: Tensor, average: Tensor | None, step: AdamStep
+    ) -> None:
+        """Update the flat fp32 `weights`, Adam's two moments and the weights' moving average, all in place."""
+        gradient = gradient * step.gradient_scale
+        first.add_((gradient - first).scale_(step.first_rate))
+        second.add_((gradient.square() - second).scale_(step.second_rate))
+        spread = second.sqrt().scale_(step.spread_scale, step.epsilon)
+        weights.subtract_((first / spread).scale_(step.step_size))
+        if average is not None:
+            average.add_((weights - average).scale_(step.average_rate))
 
     def _product(self, a: Tensor, b: Tensor) -> Tensor:
         """bf16 operands and result, summed in fp32: on a CPU by rounding around an fp32 product."""

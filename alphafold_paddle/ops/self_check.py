@@ -8,10 +8,11 @@ import paddle
 
 from alphafold_paddle.arrays import Array
 from alphafold_paddle.ops.cpu.build import KernelError
-from alphafold_paddle.ops.plain import Ops
+from alphafold_paddle.ops.plain import AdamStep, Ops
 
 _CONSTANTS = {"mask", "factor", "keep"}
-_PARAMETERS = {"weights", "bias", "scale", "offset"}
+_PARAMETERS = {"weights", "bias", "biases", "scale", "offset"}
+_ON_FLAT_BUFFERS = {"l2_norm", "adam_update"}
 
 
 def tolerance(ops: Ops) -> float:
@@ -20,19 +21,30 @@ def tolerance(ops: Ops) -> float:
 
 
 def run_op(ops: Ops, name: str, arguments: dict[str, Any]) -> dict[str, Array]:
-    """An op's result and the gradient of each differentiable argument, for arguments given as arrays."""
-    tensors = {}
-    for key, value in arguments.items():
-        if isinstance(value, np.ndarray):
-            dtype = paddle.float32 if key in _CONSTANTS | _PARAMETERS else ops.precision.activations
-            tensors[key] = paddle.to_tensor(value, "float32").astype(dtype)
-            tensors[key].stop_gradient = key in _CONSTANTS
+    """An op's results and the gradient of each differentiable argument, for arguments given as arrays."""
+    tensors: dict[str, Any] = {}
+    in_place = name in _ON_FLAT_BUFFERS
+
+    def convert(key: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [convert(key, item) for item in value]
+        if not isinstance(value, np.ndarray):
+            return value
+        dtype = paddle.float32 if in_place or key in _CONSTANTS | _PARAMETERS else ops.precision.activations
+        tensor = tensors[f"{key} ({len(tensors)})"] = paddle.to_tensor(value, "float32").astype(dtype)
+        tensor.stop_gradient = in_place or key in _CONSTANTS
+        return tensor
+
     with paddle.enable_grad():
-        result = getattr(ops, name)(**(arguments | tensors))
-        cotangent = np.random.default_rng(0).standard_normal(result.shape)
-        result.backward(paddle.to_tensor(cotangent, "float32").astype(result.dtype))
-    found: dict[str, Any] = {f"d {key}": tensor.grad for key, tensor in tensors.items() if not tensor.stop_gradient}
-    return {key: np.array(x.astype("float32")) for key, x in (found | {"result": result}).items()}
+        results = getattr(ops, name)(**{key: convert(key, value) for key, value in arguments.items()})
+        results = () if results is None else (results,) if isinstance(results, paddle.Tensor) else results
+        if not in_place:
+            rng = np.random.default_rng(0)
+            cotangents = [paddle.to_tensor(rng.standard_normal(x.shape), "float32").astype(x.dtype) for x in results]
+            paddle.autograd.backward(list(results), cotangents)
+    found = tensors if in_place else {f"d {key}": x.grad for key, x in tensors.items() if not x.stop_gradient}
+    found |= {f"result {index}": result for index, result in enumerate(results)}
+    return {key: np.array(x.astype("float32")) for key, x in found.items()}
 
 
 def errors_against_plain(ops: Ops, name: str, arguments: dict[str, Any]) -> dict[str, float]:
@@ -55,11 +67,20 @@ def _cases() -> Iterator[tuple[str, dict[str, Any]]]:
     yield "linear", {"x": x, "weights": normal(21, 37), "bias": normal(37), "rectify": True}
     yield "matmul", {"a": x, "b": normal(3, 21, 7)}
     yield "layer_norm", {"x": x, "scale": normal(21), "offset": normal(21)}
+    layers = {"weights": [normal(21, 2, 11), normal(21, 70)], "biases": [None, normal(70)]}
+    yield "project", {"x": x, "scale": normal(21), "offset": normal(21), **layers}
+    yield "triangle_product", {"left": x, "right": normal(5, 19, 21)}
+    for c in (5, 32):
+        layer = {"weights": normal(c, c, 7), "bias": normal(7), "factor": normal(3, 9)}
+        yield "outer_product", {"left": normal(3, 11, c), "right": normal(9, 11, c), **layer}
     heads = {key: normal(3, 19, 2, 11) for key in ("q", "k", "v", "gate")}
     yield "attention", {**heads, "mask": mask, "bias": normal(2, 19, 19)}
     yield "gate", {"x": x, "logits": y, "factor": mask}
     yield "add", {"x": x, "update": y, "keep": normal(1, 19, 21)}
     yield "swap", {"x": x, "axis": 1}
+    yield "l2_norm", {"x": normal(1100)}
+    buffers = {key: normal(70) for key in ("weights", "gradient", "first", "average")}
+    yield "adam_update", {**buffers, "second": normal(70) ** 2, "step": AdamStep(0.7, 0.1, 0.2, 0.3, 1.1, 0.01, 0.4)}
 
 
 def check_against_plain(ops: Ops) -> None:

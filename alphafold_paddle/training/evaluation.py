@@ -35,8 +35,8 @@ class Evaluator:
 
     def __call__(self, step: int) -> Iterator[EvaluationResult]:
         yield from self._all_sets(step, "")
-        if self.trainer.ema:
-            with self.trainer.ema.applied():
+        if self.trainer.optimizer.average is not None:
+            with self.trainer.optimizer.averaged_weights():
                 yield from self._all_sets(step, "-ema")
 
     def _all_sets(self, step: int, weights: str) -> Iterator[EvaluationResult]:

@@ -43,8 +43,3 @@ def _view(buffer: Tensor, start: int, shape: Sequence[int]) -> Tensor:
     view = buffer._slice(start, start + math.prod(shape))
     view.get_tensor()._set_dims(list(shape))
     return view
-
-
-def norm(buffer: Tensor) -> Tensor:
-    """The L2 norm of a flat buffer. One fp32 sum over 93 million terms would lose the small ones."""
-    return buffer.reshape([-1, ALIGNMENT]).square().sum(1).astype("float64").sum().sqrt().astype("float32")

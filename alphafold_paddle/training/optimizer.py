@@ -1,10 +1,14 @@
-"""Adam on a flat buffer, and its learning-rate schedule."""
+"""Updating the flat buffer of weights: the learning-rate schedule, Adam and the EMA."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import paddle
 from ml_collections import ConfigDict
 from paddle import Tensor
+
+from alphafold_paddle.ops.plain import AdamStep, Ops
 
 _WARMUP_START = 0.01  # as a share of the full rate
 
@@ -17,15 +21,38 @@ def learning_rate(config: ConfigDict, step: int) -> float:
     return config.lr * config.decay.gamma**decays
 
 
-class Adam:
-    def __init__(self, parameters: Tensor, config: ConfigDict) -> None:
-        self.parameters, self.config = parameters, config
-        self.first_moment, self.second_moment = paddle.zeros_like(parameters), paddle.zeros_like(parameters)
+class Optimizer:
+    """Adam and the weights' moving average (1.11.7), which starts as a copy: make it once they are loaded."""
+
+    def __init__(self, weights: Tensor, train: ConfigDict, ops: Ops) -> None:
+        self.weights, self.train, self.ops = weights, train, ops
+        self.first_moment, self.second_moment = paddle.zeros_like(weights), paddle.zeros_like(weights)
+        self.average = weights.clone() if train.ema.decay else None
         self.updates = 0  # not the step's number: a skipped step makes none
 
-    def update(self, gradient: Tensor, lr: float) -> None:
-        beta1, beta2, self.updates = self.config.beta1, self.config.beta2, self.updates + 1
-        self.first_moment.scale_(beta1).add_(gradient * (1 - beta1))
-        self.second_moment.scale_(beta2).add_(gradient.square().scale_(1 - beta2))
-        spread = self.second_moment.sqrt().scale_(1 / math.sqrt(1 - beta2**self.updates), self.config.epsilon)
-        self.parameters.subtract_((self.first_moment / spread).scale_(lr / (1 - beta1**self.updates)))
+    def update(self, gradient: Tensor, gradient_scale: float, lr: float) -> None:
+        adam, ema = self.train.optimizer, self.train.ema
+        # The ramp lets a short run forget its random first weights.
+        decay = min(ema.decay, (1 + self.updates) / (10 + self.updates)) if ema.ramp else ema.decay
+        self.updates += 1
+        step = AdamStep(
+            gradient_scale,
+            first_rate=1 - adam.beta1,
+            second_rate=1 - adam.beta2,
+            step_size=lr / (1 - adam.beta1**self.updates),
+            spread_scale=1 / math.sqrt(1 - adam.beta2**self.updates),
+            epsilon=adam.epsilon,
+            average_rate=1 - decay,
+        )
+        self.ops.adam_update(self.weights, gradient, self.first_moment, self.second_moment, self.average, step)
+
+    @contextmanager
+    def averaged_weights(self) -> Iterator[None]:
+        """Within the block, the model computes with the moving average."""
+        assert self.average is not None
+        live = self.weights.clone()
+        paddle.assign(self.average, self.weights)
+        try:
+            yield
+        finally:
+            paddle.assign(live, self.weights)

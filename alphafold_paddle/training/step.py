@@ -18,10 +18,9 @@ from alphafold_paddle.model.context import Context
 from alphafold_paddle.model.inputs import Inputs
 from alphafold_paddle.ops.plain import Ops
 from alphafold_paddle.randomness import Key
-from alphafold_paddle.training.ema import MovingAverage
 from alphafold_paddle.training.faults import require_same_chain
-from alphafold_paddle.training.flat import FlatParameters, norm
-from alphafold_paddle.training.optimizer import Adam, learning_rate
+from alphafold_paddle.training.flat import FlatParameters
+from alphafold_paddle.training.optimizer import Optimizer, learning_rate
 from alphafold_paddle.training.results import ExampleResult, StepResult
 from alphafold_paddle.training.stopwatch import Stopwatch
 from ppfleetx_ext import bp, dap, dp
@@ -47,8 +46,7 @@ class Trainer:
         self.model, self.train, self.ops, self.mesh, self.seed = model, train, ops, mesh, seed
         self.flat = FlatParameters(model)
         dp.param_sync(self.flat.values, mesh.world)
-        self.adam = Adam(self.flat.values, train.optimizer)
-        self.ema = MovingAverage(self.flat.values, train.ema) if train.ema.decay else None
+        self.optimizer = Optimizer(self.flat.values, train, ops)
 
         self.clips_each = train.optimizer.clip_per_example
         # The step's gradient. To be clipped alone, an example's must first go through a buffer of its own.
@@ -68,11 +66,8 @@ class Trainer:
         lr = learning_rate(self.train.optimizer, step)
         sound = math.isfinite(grad_norm) and all(result.finite for result in results)
         if sound:
-            if not self.clips_each and 0 < limit < grad_norm:
-                self.gradient.scale_(limit / grad_norm)
-            self.adam.update(self.gradient, lr)
-            if self.ema:
-                self.ema.update()
+            clipping = limit / grad_norm if not self.clips_each and 0 < limit < grad_norm else 1.0
+            self.optimizer.update(self.gradient, clipping, lr)
         watch.lap("update")
         return StepResult(step, results, grad_norm, lr, not sound, watch.seconds)
 
@@ -91,7 +86,7 @@ class Trainer:
         (terms["total"] * (math.sqrt(num_res) if self.train.loss_rescale_with_n_res else 1.0)).backward()
         watch.lap("backward")
 
-        grad_norm = self._clip_and_add() if self.clips_each else norm(self.gradient)
+        grad_norm = self._clip_and_add() if self.clips_each else self.ops.l2_norm(self.gradient)
         watch.lap("gradsync")
         terms = {name: term.detach() for name, term in terms.items()}
         return _Pending(example.name, len(passes) - 1, example.rejections, terms, grad_norm)
@@ -109,7 +104,7 @@ class Trainer:
         """Move one example's gradient into the step's. Returns its norm before clipping."""
         self._sum_over_replica()
         own, limit = self.flat.gradient.buffer, self.train.optimizer.grad_clip
-        grad_norm = norm(own)
+        grad_norm = self.ops.l2_norm(own)
         self.gradient.add_(own.multiply_(limit / grad_norm.clip(min=limit)) if limit else own)
         own.zero_()
         return grad_norm
@@ -126,7 +121,7 @@ class Trainer:
             terms = dict(zip(example.terms, values, strict=True))
             mine.append(ExampleResult(example.name, example.num_recycle, terms, finite, example.rejections))
 
-        my_norm = sum(norms) / len(norms) if self.clips_each else float(norm(self.gradient).numpy())
+        my_norm = sum(norms) / len(norms) if self.clips_each else float(self.ops.l2_norm(self.gradient).numpy())
         ranks = self.mesh.world.all_gather_objects((mine, my_norm))
         results, leaders_norms = [], []
         for replica in self.mesh.by_replica(ranks):

@@ -1,36 +1,16 @@
 """The fused ops: each pairs a forward kernel with its backward kernels. `ops.plain` says what they compute."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import paddle
 from paddle import Tensor
 
 from alphafold_paddle.ops.cpu import kernels
-from alphafold_paddle.ops.plain import Ops
-
-Backward = Callable[..., Sequence[Tensor | None]]
-
-
-class _Fused(paddle.autograd.PyLayer):
-    @staticmethod
-    def forward(ctx: Any, forward: Callable[[], Tensor], backward: Backward, *inputs: Tensor | None) -> Tensor:
-        ctx.gradients, ctx.wanted = backward, [None if x is None else not x.stop_gradient for x in inputs]
-        return forward()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        # The closure holds the activations that the op saved; let go of them as the pass moves on.
-        gradients, ctx.gradients = ctx.gradients, None
-        pairs = zip(gradients(grad), ctx.wanted, strict=True)
-        return tuple(gradient if wanted else None for gradient, wanted in pairs if wanted is not None)
-
-
-def _apply(forward: Callable[[], Tensor], backward: Backward, *inputs: Tensor | None) -> Tensor:
-    """Run `forward`; `backward(grad)` gives a gradient for each of `inputs`, some of which may be absent."""
-    return _Fused.apply(forward, backward, *inputs) if paddle.is_grad_enabled() else forward()
+from alphafold_paddle.ops.cpu.autograd import differentiable, keepsake
+from alphafold_paddle.ops.plain import AdamStep, Ops
 
 
 def _check(holds: bool, op: str, *tensors: Tensor | None) -> None:
@@ -63,40 +43,89 @@ class CpuOps(Ops):
             return kernels.gemm(a, b, (batch, m, k, n), shape, dtype, bf16, rectify_a=rectify, bias=bias)
 
         def backward(grad: Tensor) -> list[Tensor | None]:
-            d_a = None
+            d_a = d_b = None
             if not a.stop_gradient:
-                b_t, where = kernels.swap(b, b.ndim - 2), a if rectify else None
-                d_a = kernels.gemm(grad, b_t, (batch, m, n, k), a.shape, a.dtype, bf16, where_positive=where)
-            sizes = (batch, k, m, n)
-            d_b = kernels.gemm(a, grad, sizes, b.shape, b.dtype, bf16, transpose_a=True, rectify_a=rectify)
+                sizes, where = (batch, m, n, k), a if rectify else None
+                d_a = kernels.gemm(grad, b, sizes, a.shape, a.dtype, bf16, transpose_b=True, where_positive=where)
+            if not b.stop_gradient:
+                sizes = (batch, k, m, n)
+                d_b = kernels.gemm(a, grad, sizes, b.shape, b.dtype, bf16, transpose_a=True, rectify_a=rectify)
             return [d_a, d_b, None if bias is None else kernels.column_sums(grad)]
 
-        return _apply(forward, backward, a, b, bias)
+        return differentiable(forward, backward, a, b, bias)
 
     def layer_norm(self, x: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
         _check(_fits(scale, x.shape[-1:]) and _fits(offset, x.shape[-1:]), "layer_norm", x, scale, offset)
-        return _apply(
+        return differentiable(
             lambda: kernels.layer_norm(x, scale, offset, self.precision.activations),
-            lambda grad: kernels.layer_norm_backward(x, scale, grad),
+            lambda grad: kernels.layer_norm_backward(x, scale, offset, grad),
             *(x, scale, offset),
+        )
+
+    def project(
+        self, x: Tensor, scale: Tensor, offset: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]
+    ) -> tuple[Tensor, ...]:
+        width, norm, bf16 = x.shape[-1], (scale, offset), self.precision.bf16_products
+        fit = all(w.shape[0] == width and _fits(b, w.shape[1:]) for w, b in zip(weights, biases, strict=True))
+        _check(fit and _fits(scale, [width]) and _fits(offset, [width]), "project", x, *norm, *weights, *biases)
+        return differentiable(
+            lambda: tuple(kernels.project(x, norm, weights, biases, self.precision.activations, bf16)),
+            lambda *grads: kernels.project_backward(x, norm, weights, biases, grads, bf16),
+            *(x, *norm, *weights, *biases),
         )
 
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, bias: Tensor | None = None, gate: Tensor | None = None
     ) -> Tensor:
         (b, n_q, h, c), n_k, c_v = q.shape, v.shape[1], v.shape[3]
-        rest, bf16 = [mask, bias, gate], self.precision.bf16_products
+        inputs, bf16 = [q, k, v, mask.astype("float32"), bias, gate], self.precision.bf16_products
         shapes = [[b, n_k, h, c], [b, n_k, h, c_v], [b, n_k], [h, n_q, n_k], [b, n_q, h, c_v]]
-        _check(all(map(_fits, [k, v, *rest], shapes)), "attention", q, k, v, *rest)
-        return _apply(
-            lambda: kernels.attention(q, k, v, rest, self.precision.activations, bf16),
-            lambda grad: kernels.attention_backward(q, k, v, rest, grad, bf16),
-            *(q, k, v, bias, gate),
+        _check(all(map(_fits, inputs[1:], shapes)), "attention", *inputs)
+        saved: list[Tensor] = []
+
+        def forward() -> Tensor:
+            out, log_sums = kernels.attention(inputs, self.precision.activations, bf16)
+            saved.extend((keepsake(out), log_sums))
+            return out
+
+        return differentiable(
+            forward, lambda grad: kernels.attention_backward(inputs, saved, grad, bf16), q, k, v, bias, gate
+        )
+
+    def triangle_product(self, left: Tensor, right: Tensor) -> Tensor:
+        (rows, depth, c), columns = left.shape, right.shape[0]
+        _check(_fits(right, [columns, depth, c]), "triangle_product", left, right)
+        left, right = self.swap(left, 1), self.swap(right, 1)  # each channel's matrix now has dense rows
+
+        def product(a: Tensor, b: Tensor, m: int, k: int, n: int, dtype: paddle.dtype, **turned: bool) -> Tensor:
+            bf16 = self.precision.bf16_products
+            return kernels.gemm(a, b, (c, m, k, n), [m, c, n], dtype, bf16, batch_inside=True, **turned)  # type: ignore[arg-type]
+
+        def forward() -> Tensor:
+            return product(left, right, rows, depth, columns, self.precision.activations, transpose_b=True)
+
+        def backward(grad: Tensor) -> list[Tensor]:
+            d_left = product(grad, right, rows, columns, depth, left.dtype)
+            return [d_left, product(grad, left, columns, rows, depth, right.dtype, transpose_a=True)]
+
+        return self.swap(differentiable(forward, backward, left, right), 1)
+
+    def outer_product(self, left: Tensor, right: Tensor, weights: Tensor, bias: Tensor, factor: Tensor) -> Tensor:
+        (rows, depth, c), columns, bf16 = left.shape, right.shape[0], self.precision.bf16_products
+        shapes = [[columns, depth, c], [c, c, bias.shape[0]], [rows, columns]]
+        _check(all(map(_fits, (right, weights, factor), shapes)), "outer_product", left, right, weights, bias, factor)
+        inputs = [self.swap(left, 1), self.swap(right, 1), weights, bias, factor]
+        return differentiable(
+            lambda: kernels.outer_product(inputs, self.precision.activations, bf16),
+            lambda grad: kernels.outer_product_backward(inputs, grad, bf16),
+            *inputs[:4],
         )
 
     def gate(self, x: Tensor, logits: Tensor | None = None, factor: Tensor | None = None) -> Tensor:
-        _check(_fits(logits, x.shape) and _fits(factor, x.shape[:-1]), "gate", x, logits, factor)
-        return _apply(
+        shape = (x if logits is None else logits).shape
+        spreads = _fits(x, shape) or _fits(x, [*shape[:-2], 1, shape[-1]])
+        _check(spreads and _fits(factor, shape[:-1]), "gate", x, logits, factor)
+        return differentiable(
             lambda: kernels.gate(x, logits, factor, self.precision.activations),
             lambda grad: kernels.gate_backward(x, logits, factor, grad),
             *(x, logits),
@@ -112,7 +141,20 @@ class CpuOps(Ops):
             # Always a tensor of its own: Paddle may add into a gradient in place.
             return [grad.astype(x_dtype), kernels.residual(None, grad, keep, update_dtype)]
 
-        return _apply(lambda: kernels.residual(x, update, keep, self.precision.activations), backward, x, update)
+        return differentiable(
+            lambda: kernels.residual(x, update, keep, self.precision.activations), backward, x, update
+        )
 
     def swap(self, x: Tensor, axis: int = 0) -> Tensor:
-        return _apply(lambda: kernels.swap(x, axis), lambda grad: [kernels.swap(grad, axis)], x)
+        return differentiable(lambda: kernels.swap(x, axis), lambda grad: [kernels.swap(grad, axis)], x)
+
+    def l2_norm(self, x: Tensor) -> Tensor:
+        _check(x.ndim == 1, "l2_norm", x)
+        return kernels.l2_norm(x)
+
+    def adam_update(
+        self, weights: Tensor, gradient: Tensor, first: Tensor, second: Tensor, average: Tensor | None, step: AdamStep
+    ) -> None:
+        buffers = [weights, gradient, first, second, average]
+        _check(all(_fits(x, weights.shape[:1]) for x in buffers), "adam_update", *buffers)
+        kernels.adam_update(buffers, step)

@@ -2,123 +2,214 @@
 
 import ctypes
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import paddle
 from paddle import Tensor
 
 from alphafold_paddle.ops.cpu.build import load_library
-from alphafold_paddle.ops.plain import LAYER_NORM_EPSILON
+from alphafold_paddle.ops.plain import LAYER_NORM_EPSILON, AdamStep
 from alphafold_paddle.runtime import num_threads
 
+Optional = Tensor | None
+
 _IS_BF16 = {paddle.float32: False, paddle.bfloat16: True}
+_CPU = paddle.CPUPlace()
 
 
-class _Buffer(ctypes.Structure):
-    """The twin of `Buffer` in `csrc/buffer.h`."""
+class _Matrix(ctypes.Structure):
+    """The twin of `Matrix` in `csrc/matrix.h`."""
 
-    _fields_ = (("data", ctypes.c_void_p), ("is_bf16", ctypes.c_int64))
-
-
-def _call(kernel: str, tensors: list[Tensor | None], *sizes: int | float) -> None:
-    """Every kernel takes its tensors, then its sizes and switches, then the number of threads."""
-    dense = [None if x is None else x.contiguous() for x in tensors]  # alive until the call returns
-    buffers = [_Buffer() if x is None else _Buffer(x.data_ptr(), _IS_BF16[x.dtype]) for x in dense]
-    numbers = [ctypes.c_float(n) if isinstance(n, float) else ctypes.c_int64(n) for n in sizes]
-    getattr(load_library(), kernel)(*buffers, *numbers, ctypes.c_int64(num_threads()))
+    _fields_ = (("data", ctypes.c_void_p), ("is_bf16", ctypes.c_int64), ("stride", ctypes.c_int64))
 
 
-def _empty(shape: list[int], dtype: paddle.dtype) -> Tensor:
-    return paddle._C_ops.empty(shape, dtype, paddle.CPUPlace())
+def _call(kernel: str, *arguments: Optional | int | float | list[Optional] | tuple[int, ...]) -> None:
+    """A list is an array of tensors, and a tuple one of sizes. Every kernel also takes the number of threads."""
+    copies = []  # alive until the call returns
+
+    def convert(x: Any) -> Any:
+        if isinstance(x, int):
+            return ctypes.c_int64(x)
+        if x is None:
+            return _Matrix()
+        if isinstance(x, Tensor):
+            if not x.is_contiguous():
+                copies.append(x := x.detach().contiguous())
+            return _Matrix(x.data_ptr(), _IS_BF16[x.dtype], x.shape[-1])
+        if isinstance(x, float):
+            return ctypes.c_float(x)
+        return ((_Matrix if isinstance(x, list) else ctypes.c_int64) * len(x))(*map(convert, x))
+
+    getattr(load_library(), kernel)(*map(convert, arguments), ctypes.c_int64(num_threads()))
+
+
+def _empty(shape: Sequence[int], dtype: paddle.dtype) -> Tensor:
+    return paddle._C_ops.empty(shape, dtype, _CPU)
 
 
 def _like(x: Tensor) -> Tensor:
     return _empty(x.shape, x.dtype)
 
 
+def _like_if_any(x: Optional) -> Optional:
+    return None if x is None else _like(x)
+
+
 def _rows_and_width(x: Tensor) -> tuple[int, int]:
-    return math.prod(x.shape[:-1]), x.shape[-1]
+    *leading, width = x.shape
+    return math.prod(leading), width
 
 
 def gemm(
     a: Tensor,
     b: Tensor,
     sizes: tuple[int, int, int, int],
-    shape: list[int],
+    shape: Sequence[int],
     dtype: paddle.dtype,
     bf16: bool,
     *,
     transpose_a: bool = False,
+    transpose_b: bool = False,
     rectify_a: bool = False,
-    bias: Tensor | None = None,
-    where_positive: Tensor | None = None,
+    batch_inside: bool = False,
+    bias: Optional = None,
+    where_positive: Optional = None,
 ) -> Tensor:
     """A batch of products with `sizes` (batch, M, K, N), as a tensor of `shape`; see `csrc/gemm.cc`."""
     out = _empty(shape, dtype)
-    _call("gemm", [a, b, bias, where_positive, out], *sizes, transpose_a, rectify_a, bf16)
+    _call("gemm", a, b, bias, where_positive, out, *sizes, transpose_a, transpose_b, rectify_a, batch_inside, bf16)
     return out
 
 
 def column_sums(x: Tensor) -> Tensor:
     out = _empty(x.shape[-1:], paddle.float32)
-    _call("column_sums", [x, out], *_rows_and_width(x))
+    _call("column_sums", x, out, *_rows_and_width(x))
     return out
 
 
 def swap(x: Tensor, axis: int) -> Tensor:
     before, (first, second, *after) = x.shape[:axis], x.shape[axis:]
     out = _empty([*before, second, first, *after], x.dtype)
-    _call("swap_axes", [x, out], math.prod(before), first, second, math.prod(after))
+    _call("swap_axes", x, out, math.prod(before), first, second, math.prod(after))
     return out
 
 
 def layer_norm(x: Tensor, scale: Tensor, offset: Tensor, dtype: paddle.dtype) -> Tensor:
     out = _empty(x.shape, dtype)
-    _call("layer_norm_forward", [x, scale, offset, out], *_rows_and_width(x), LAYER_NORM_EPSILON)
+    _call("layer_norm_forward", x, scale, offset, out, *_rows_and_width(x), LAYER_NORM_EPSILON)
     return out
 
 
-def layer_norm_backward(x: Tensor, scale: Tensor, grad: Tensor) -> list[Tensor]:
+def layer_norm_backward(x: Tensor, scale: Tensor, offset: Tensor, grad: Tensor) -> list[Tensor]:
     """The gradients of x, scale and offset."""
-    grads = [_like(x), _like(scale), _like(scale)]
-    _call("layer_norm_backward", [x, scale, grad, *grads], *_rows_and_width(x), LAYER_NORM_EPSILON)
+    grads = [_like(x), _like(scale), _like(offset)]
+    _call("layer_norm_backward", x, scale, offset, grad, *grads, *_rows_and_width(x), LAYER_NORM_EPSILON)
     return grads
 
 
-def _attention_sizes(q: Tensor, v: Tensor) -> list[int]:
-    return [*q.shape, v.shape[1], v.shape[3]]
+def _layers(weights: Sequence[Tensor], biases: Sequence[Optional], rows: Sequence[Tensor]) -> list[Optional]:
+    return [x for triple in zip(weights, biases, rows, strict=True) for x in triple]
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, rest: list[Tensor | None], dtype: paddle.dtype, bf16: bool) -> Tensor:
-    """`rest` is the mask, the bias and the gate."""
-    out = _empty([*q.shape[:3], v.shape[3]], dtype)
-    _call("attention_forward", [q, k, v, *rest, out], *_attention_sizes(q, v), bf16)
-    return out
+def _widths(weights: Sequence[Tensor]) -> tuple[tuple[int, ...], int]:
+    return tuple(math.prod(w.shape[1:]) for w in weights), len(weights)
 
 
-def attention_backward(
-    q: Tensor, k: Tensor, v: Tensor, rest: list[Tensor | None], grad: Tensor, bf16: bool
-) -> list[Tensor | None]:
+def project(
+    x: Tensor,
+    norm: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    biases: Sequence[Optional],
+    dtype: paddle.dtype,
+    bf16: bool,
+) -> list[Tensor]:
+    """`norm` is the scale and the offset."""
+    outs = [_empty(x.shape[:-1] + w.shape[1:], dtype) for w in weights]
+    sizes = (*_widths(weights), *_rows_and_width(x))
+    _call("project_forward", x, *norm, _layers(weights, biases, outs), *sizes, LAYER_NORM_EPSILON, bf16)
+    return outs
+
+
+def project_backward(
+    x: Tensor,
+    norm: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    biases: Sequence[Optional],
+    grads: Sequence[Tensor],
+    bf16: bool,
+) -> list[Optional]:
+    """The gradients of x, the scale, the offset, each of the weights and each of the biases."""
+    first, d_weights, d_biases = [*map(_like, (x, *norm))], [*map(_like, weights)], [*map(_like_if_any, biases)]
+    pairs = [d for pair in zip(d_weights, d_biases, strict=True) for d in pair]
+    sizes = (*_widths(weights), *_rows_and_width(x))
+    _call("project_backward", x, *norm, None, *first, _layers(weights, biases, grads), pairs, *sizes, LAYER_NORM_EPSILON, bf16)
+    return [*first, *d_weights, *d_biases]
+
+
+def attention(inputs: Sequence[Any], dtype: paddle.dtype, bf16: bool) -> tuple[Tensor, Tensor]:
+    """From q, k, v, mask, bias and gate to the result, and the logs of softmax's denominators."""
+    (batch, queries, heads, _), (_, keys, _, c_v) = inputs[0].shape, inputs[2].shape
+    results = _empty([batch, queries, heads, c_v], dtype), _empty([batch, heads, queries], paddle.float32)
+    _call("attention_forward", *inputs, *results, batch, queries, heads, keys, bf16)
+    return results
+
+
+def attention_backward(inputs: Sequence[Any], results: Sequence[Tensor], grad: Tensor, bf16: bool) -> list[Optional]:
     """The gradients of q, k, v, bias and gate."""
-    grads = [None if x is None else _like(x) for x in (q, k, v, *rest[1:])]
-    _call("attention_backward", [q, k, v, *rest, grad, *grads], *_attention_sizes(q, v), bf16)
+    q, k, v, _, bias, gate = inputs
+    grads = [*map(_like_if_any, (q, k, v, bias, gate))]
+    _call("attention_backward", *inputs, *results, grad, *grads, *q.shape[:3], k.shape[1], bf16)
     return grads
 
 
-def gate(x: Tensor, logits: Tensor | None, factor: Tensor | None, dtype: paddle.dtype) -> Tensor:
-    out = _empty(x.shape, dtype)
-    _call("gate_forward", [x, logits, factor, out], *_rows_and_width(x))
+def outer_product(inputs: Sequence[Tensor], dtype: paddle.dtype, bf16: bool) -> Tensor:
+    """From left [I, c, S], right [J, c, S], weights, bias and factor."""
+    left, right, weights = inputs[:3]
+    out = _empty([left.shape[0], right.shape[0], weights.shape[-1]], dtype)
+    _call("outer_product_forward", *inputs, out, *out.shape[:2], left.shape[1], bf16)
     return out
 
 
-def gate_backward(x: Tensor, logits: Tensor | None, factor: Tensor | None, grad: Tensor) -> list[Tensor | None]:
-    """The gradients of x and logits."""
-    grads = [_like(x), None if logits is None else _like(logits)]
-    _call("gate_backward", [x, logits, factor, grad, *grads], *_rows_and_width(x))
+def outer_product_backward(inputs: Sequence[Tensor], grad: Tensor, bf16: bool) -> list[Tensor]:
+    """The gradients of left, right, weights and bias."""
+    left, right, weights, _, factor = inputs
+    grads = [*map(_like, inputs[:4])]
+    _call("outer_product_backward", left, right, weights, factor, grad, *grads, *grad.shape[:2], left.shape[1], bf16)
     return grads
 
 
-def residual(x: Tensor | None, update: Tensor, keep: Tensor | None, dtype: paddle.dtype) -> Tensor:
+def _gate_sizes(x: Tensor, whole: Tensor) -> tuple[int, int, int]:
+    rows, width = _rows_and_width(whole)
+    return rows, width, rows // _rows_and_width(x)[0]
+
+
+def gate(x: Tensor, logits: Optional, factor: Optional, dtype: paddle.dtype) -> Tensor:
+    out = _empty((x if logits is None else logits).shape, dtype)
+    _call("gate_forward", x, logits, factor, out, *_gate_sizes(x, out))
+    return out
+
+
+def gate_backward(x: Tensor, logits: Optional, factor: Optional, grad: Tensor) -> list[Optional]:
+    """The gradients of x and logits."""
+    grads = [_like(x), _like_if_any(logits)]
+    _call("gate_backward", x, logits, factor, grad, *grads, *_gate_sizes(x, grad))
+    return grads
+
+
+def residual(x: Optional, update: Tensor, keep: Optional, dtype: paddle.dtype) -> Tensor:
     """x + update * keep; an absent `x` is 0, and an absent `keep` is 1."""
     out = _empty(update.shape, dtype)
-    _call("residual", [x, update, keep, out], *update.shape, *(update if keep is None else keep).shape[:2])
+    _call("residual", x, update, keep, out, *update.shape, *(update if keep is None else keep).shape[:2])
     return out
+
+
+def l2_norm(x: Tensor) -> Tensor:
+    out = _empty([1], paddle.float32)
+    _call("l2_norm", x, out, x.shape[0])
+    return out.reshape([])
+
+
+def adam_update(buffers: Sequence[Any], step: AdamStep) -> None:
+    """`buffers` are the weights, the gradient, both moments and the average."""
+    _call("adam_update", *buffers, buffers[0].shape[0], *map(float, step))

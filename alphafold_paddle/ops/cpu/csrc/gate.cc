@@ -1,55 +1,41 @@
 // x [rows, width] times sigmoid(logits [rows, width]) times factor [rows]. Either may be absent.
-#include "buffer.h"
+// x may instead have one row for each `repeats` rows of the others.
+#include "matrix.h"
+#include "threads.h"
 
-namespace {
-
-float factor_of(Buffer factor, Index row) {
-  float value = 1;
-  if (factor) factor.read(row, 1, &value);
-  return value;
-}
-
-}  // namespace
-
-extern "C" void gate_forward(Buffer x, Buffer logits, Buffer factor, Buffer out, Index rows, Index width,
+extern "C" void gate_forward(Matrix x, Matrix logits, Matrix factor, Matrix out, Index rows, Index width, Index repeats,
                              Index threads) {
-#pragma omp parallel num_threads(team(threads, rows * width))
-  {
-    const Scratch memory(2, width);
-    float *value = memory[0], *logit = memory[1];
-#pragma omp for
-    for (Index i = 0; i < rows; ++i) {
-      const float scale = factor_of(factor, i);
-      x.read(i * width, width, value);
-      if (logits) logits.read(i * width, width, logit);
-      for (Index j = 0; j < width; j += kLanes)
-        store(value + j, load(value + j) * scale * (logits ? sigmoid(load(logit + j)) : splat(1)));
-      out.write(i * width, width, value);
+  share_out(threads, rows, rows * width, [=](Share share) {
+    for (Index i = share.begin; i < share.end; ++i) {
+      const float scale = factor ? factor.number(0, i) : 1;
+      for_each_vector(1, width, [=, source = repeats > 1 ? i / repeats : i](Index, Index j, Index left) {
+        const Vec value = x.get(source, j, left) * scale;
+        out.put(i, j, left, logits ? value * sigmoid(logits.get(i, j, left)) : value);
+      });
     }
-  }
+  });
 }
 
-extern "C" void gate_backward(Buffer x, Buffer logits, Buffer factor, Buffer grad, Buffer d_x, Buffer d_logits,
-                              Index rows, Index width, Index threads) {
-#pragma omp parallel num_threads(team(threads, rows * width))
-  {
-    const Scratch memory(3, width);
-    float *value = memory[0], *logit = memory[1], *incoming = memory[2];
-#pragma omp for
-    for (Index i = 0; i < rows; ++i) {
-      const float scale = factor_of(factor, i);
-      grad.read(i * width, width, incoming);
-      if (logits) {
-        x.read(i * width, width, value);
-        logits.read(i * width, width, logit);
+extern "C" void gate_backward(Matrix x, Matrix logits, Matrix factor, Matrix grad, Matrix d_x, Matrix d_logits,
+                              Index rows, Index width, Index repeats, Index threads) {
+  share_out(threads, rows / repeats, rows * width, [=](Share share) {
+    const Scratch memory(1, width);
+    float* sum = memory[0];
+    for (Index source = share.begin; source < share.end; ++source) {
+      for (Index first = source * repeats, i = first; i < first + repeats; ++i) {
+        const float scale = factor ? factor.number(0, i) : 1;
+        for_each_vector(1, width, [=](Index, Index j, Index left) {
+          Vec d_value = grad.get(i, j, left) * scale;
+          if (logits) {
+            const Vec open = sigmoid(logits.get(i, j, left));
+            d_value *= open;
+            d_logits.put(i, j, left, d_value * x.get(source, j, left) * (1.0f - open));
+          }
+          if (i > first) d_value += load(sum + j);
+          if (i + 1 < first + repeats) store(sum + j, d_value);
+          else d_x.put(source, j, left, d_value);
+        });
       }
-      for (Index j = 0; j < width; j += kLanes) {
-        const Vec open = logits ? sigmoid(load(logit + j)) : splat(1), d_value = load(incoming + j) * scale * open;
-        store(incoming + j, d_value);
-        store(value + j, d_value * load(value + j) * (1.0f - open));
-      }
-      d_x.write(i * width, width, incoming);
-      if (logits) d_logits.write(i * width, width, value);
     }
-  }
+  });
 }

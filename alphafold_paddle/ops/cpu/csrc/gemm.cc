@@ -1,135 +1,130 @@
-// Batched matrix products with fp32 or bf16 operands, always summed in fp32.
-#include "tile.h"
+// Batched matrix products, with the bias and the ReLU of a linear layer.
+#include "product.h"
+#include "threads.h"
 
 namespace {
 
-// A block of each operand and of the result fit the second-level cache together.
-constexpr Index kBlockRows = 144, kBlockDepth = 128, kBlockColumns = 256;
+constexpr Index kBlockRows = 96;
+constexpr Index kMostPacked = 128 * 1024;  // words of b that stay in the second-level cache while a goes by
+constexpr Index kMostDepth = 1024, kDepthChunk = 128;
 
 struct Problem {
-  Buffer a, b, bias, where_positive, out;
-  Index m, k, n;
-  bool transpose_a, rectify_a, bf16;
-};
+  Matrix a, b, bias, where_positive, out;
+  Index batch, m, k, n;
+  bool transpose_a, transpose_b, rectify_a, batch_inside;
+  Arithmetic mode;
 
-struct Block {
-  Index batch, row, rows, column, columns;
-};
-
-// One thread's copies of the operands.
-class Worker {
- public:
-  Worker(const Problem& p, Index rows, Index columns)
-      : p_(p),
-        depth_(std::min(p.k, kBlockDepth)),
-        a_(p.transpose_a ? depth_ : rows, p.transpose_a ? rows : depth_),
-        b_(depth_, columns),
-        extras_(2, columns),
-        sums(rows, columns) {}
-
-  // Leaves the block's sum over `range` of the inner axis in `sums`.
-  void multiply(const Block& block, Part range) const {
-    for (Index k = range.begin; k < range.end; k += depth_) {
-      const Index depth = std::min(depth_, range.end - k);
-      read_a(block, k, depth);
-      for (Index i = 0; i < depth; ++i)
-        p_.b.read_operand((block.batch * p_.k + k + i) * p_.n + block.column, block.columns, b_[i], p_.bf16);
-      product(block.rows, depth, block.columns, p_.transpose_a ? transposed(a_) : as_is(a_), b_, sums,
-              k == range.begin ? Into::kOverwrite : Into::kAdd);
-    }
+  // One matrix of a batch whose matrices have `rows` rows.
+  Matrix member(Matrix x, Index index, Index rows) const {
+    return batch_inside ? x.from(index).with_stride(batch * x.stride) : x.from(index * rows);
+  }
+  Matrix a_at(Index index, Index row, Index depth) const {
+    return transpose_a ? member(a, index, k).from(depth, row) : member(a, index, m).from(row, depth);
+  }
+  const Left& read_a(Left& left, Index index, Index row, Index rows, Index from, Index depth) const {
+    const Matrix part = a_at(index, row, from);
+    // Lines at a long stride evict each other, so only dense rows are used where they lie.
+    if (rectify_a || transpose_a || batch_inside) return left.take(part, rows, depth, rectify_a);
+    return left.borrow(part, rows, depth);
+  }
+  const Right& read_b(Right& right, Index index, Index column, Index columns, Index from, Index depth) const {
+    if (transpose_b) return right.take_transposed(member(b, index, n).from(column, from), depth, columns);
+    return right.take(member(b, index, k).from(from, column), depth, columns);
   }
 
-  // Adds the bias, applies the ReLU's gradient, and writes the block out.
-  void finish(const Block& block) const {
-    float *bias = extras_[0], *sign = extras_[1];
-    if (p_.bias) p_.bias.read(block.column, block.columns, bias);
-    for (Index i = 0; i < block.rows; ++i) {
-      const Index at = (block.batch * p_.m + block.row + i) * p_.n + block.column;
-      float* row = sums[i];
-      if (p_.bias)
-        for (Index j = 0; j < block.columns; j += kLanes) store(row + j, load(row + j) + load(bias + j));
-      if (p_.where_positive) {
-        p_.where_positive.read(at, block.columns, sign);
-        for (Index j = 0; j < block.columns; j += kLanes) store(row + j, load(sign + j) > 0.0f ? load(row + j) : Vec{});
+  // What finishes and writes the sums of the block that begins at (row, column).
+  auto writer(Index index, Index row, Index column) const {
+    return [to = member(out, index, m).from(row, column), sign = member(where_positive, index, m).from(row, column),
+            bias = bias.from(0, column), columns = n - column](Index i, Index j, Vec sums) {
+      if (bias) sums += bias.get(0, j, columns - j);
+      if (sign) sums = sign.get(i, j, columns - j) > 0.0f ? sums : Vec{};
+      to.put(i, j, columns - j, sums);
+    };
+  }
+};
+
+// A thread packs some columns of b once, and runs blocks of a's rows past them.
+void with_short_depth(const Problem& p, Index threads) {
+  const Index down = ceil_div(p.m, kBlockRows), rows = std::min(p.m, kBlockRows);
+  Index across = ceil_div(p.n, std::max(kMostPacked / p.k, kPanel));
+  across = std::max(across, ceil_div(threads, p.batch * down));
+  const Index columns = round_up(ceil_div(p.n, across), kPanel);
+  across = ceil_div(p.n, columns);
+
+  share_out(threads, p.batch * across * down, p.batch * p.m * p.n * p.k / 32, [&](Share share) {
+    Left a(rows, p.k, p.mode, p.transpose_a);
+    Right b(p.k, std::min(columns, p.n), p.mode);
+    Lookahead ahead;
+    for (Index task = share.begin; task < share.end; ++task) {
+      const Index index = task / down / across, column = task / down % across * columns, row = task % down * rows;
+      const Index height = std::min(rows, p.m - row), width = std::min(columns, p.n - column);
+      if (task == share.begin || row == 0) p.read_b(b, index, column, width, 0, p.k);
+      ahead.clear();
+      if (const Index next = std::min(rows, p.m - row - rows); next > 0) {
+        if (!p.transpose_a) ahead.add(p.a_at(index, row + rows, 0), next, p.k);
+        for (Matrix x : {p.where_positive, p.out}) ahead.add(p.member(x, index, p.m).from(row + rows), next, width);
       }
-      p_.out.write(at, block.columns, row);
+      product(p.read_a(a, index, row, height, 0, p.k), b, ahead, p.writer(index, row, column));
     }
-  }
+  });
+}
 
- private:
-  void read_a(const Block& block, Index k, Index depth) const {
-    const Index lines = p_.transpose_a ? depth : block.rows, length = p_.transpose_a ? block.rows : depth;
-    const Index first = p_.transpose_a ? k * p_.m + block.row : block.row * p_.k + k;
-    for (Index i = 0; i < lines; ++i) {
-      float* line = a_[i];
-      p_.a.read_operand(block.batch * p_.m * p_.k + first + i * (p_.transpose_a ? p_.m : p_.k), length, line, p_.bf16);
-      if (p_.rectify_a)
-        for (Index j = 0; j < length; j += kLanes) store(line + j, load(line + j) < 0.0f ? Vec{} : load(line + j));
+// As in a weight's gradient, the result is small and the depth long: each thread sums over a share of it.
+void with_long_depth(const Problem& p, Index threads) {
+  const Index chunks = ceil_div(p.k, kDepthChunk), parts = parts_for(threads, chunks / 4, p.m * p.n * p.k / 32);
+  std::vector<std::unique_ptr<Accumulator>> sums(parts);
+  in_parallel(parts, [&](Index part) {
+    Left a(p.m, kDepthChunk, p.mode, p.transpose_a);
+    Right b(kDepthChunk, p.n, p.mode);
+    Lookahead ahead;
+    sums[part] = std::make_unique<Accumulator>(p.m, p.n);
+    const Share share(part, parts, chunks);
+    for (Index from = share.begin * kDepthChunk; from < share.end * kDepthChunk; from += kDepthChunk) {
+      const Index depth = std::min(kDepthChunk, p.k - from), next = std::min(kDepthChunk, p.k - from - depth);
+      ahead.clear();
+      if (p.transpose_a) ahead.add(p.a_at(0, 0, from + depth), next, p.m);
+      if (!p.transpose_b) ahead.add(p.member(p.b, 0, p.k).from(from + depth), next, p.n);
+      sums[part]->add(p.read_a(a, 0, 0, p.m, from, depth), p.read_b(b, 0, 0, p.n, from, depth), ahead);
     }
-  }
-
-  const Problem& p_;
-  const Index depth_;
-  const Scratch a_, b_, extras_;
-
- public:
-  const Scratch sums;
-};
+  });
+  share_out(threads, p.m, parts * p.m * p.n, [&](Share share) {
+    const auto write = p.writer(0, share.begin, 0);
+    for_each_vector(share.size(), p.n, [&](Index i, Index j, Index) {
+      Vec total{};
+      for (const auto& partial : sums) total += partial->get(share.begin + i, j);
+      write(i, j, total);
+    });
+  });
+}
 
 }  // namespace
 
 // out [batch, m, n] = a [batch, m, k] b [batch, k, n] + bias [n], zeroed where `where_positive` is not.
-// With transpose_a, a is stored as [batch, k, m]. With rectify_a, relu(a) takes its place.
-extern "C" void gemm(Buffer a, Buffer b, Buffer bias, Buffer where_positive, Buffer out, Index batch, Index m,
-                     Index k, Index n, Index transpose_a, Index rectify_a, Index bf16, Index threads) {
-  const Problem problem{a, b, bias, where_positive, out, m, k, n, transpose_a != 0, rectify_a != 0, bf16 != 0};
-  const Index rows = ceil_div(ceil_div(m, ceil_div(m, kBlockRows)), tile::kRows) * tile::kRows;
-  const Index columns = std::min(n, kBlockColumns);
-  const Index down = ceil_div(m, rows), across = ceil_div(n, columns), blocks = batch * down * across;
-  const auto block_at = [&](Index index) {
-    const Index row = index / across % down * rows, column = index % across * columns;
-    return Block{index / (across * down), row, std::min(rows, m - row), column, std::min(columns, n - column)};
-  };
-
-  // A weight's gradient has few blocks and a long inner axis: share that axis out as well.
-  const Index parts = std::clamp<Index>(std::min(32 / blocks, k / 1024), 1, 32);
-  const Scratch partial(parts > 1 ? blocks * parts * rows : 0, columns);
-
-#pragma omp parallel num_threads(team(threads, batch * m * n * k / 64))
-  {
-    const Worker worker(problem, rows, columns);
-    const Index size = rows * worker.sums.stride;
-    // Never a dynamic schedule: Paddle's OpenMP runtime lacks GCC's entry points for it.
-#pragma omp for schedule(static, 1)
-    for (Index task = 0; task < blocks * parts; ++task) {
-      const Block block = block_at(task / parts);
-      worker.multiply(block, Part(task % parts, parts, k));
-      if (parts == 1) worker.finish(block);
-      else std::copy_n(worker.sums[0], size, partial[task * rows]);
-    }
-#pragma omp for
-    for (Index index = 0; index < (parts > 1 ? blocks : 0); ++index) {
-      worker.sums.clear();
-      for (Index task = index * parts; task < (index + 1) * parts; ++task)
-        for (Index i = 0; i < size; ++i) worker.sums[0][i] += partial[task * rows][i];
-      worker.finish(block_at(index));
-    }
-  }
+// A transposed operand has its last two axes exchanged. With rectify_a, relu(a) takes the place of a.
+// With batch_inside, every tensor has the batch as its second axis.
+extern "C" void gemm(Matrix a, Matrix b, Matrix bias, Matrix where_positive, Matrix out, Index batch, Index m, Index k,
+                     Index n, Index transpose_a, Index transpose_b, Index rectify_a, Index batch_inside, Index bf16,
+                     Index threads) {
+  const Problem p{a.with_stride(transpose_a ? m : k), b.with_stride(transpose_b ? k : n), bias,
+                  where_positive.with_stride(n), out.with_stride(n), batch, m, k, n,
+                  transpose_a != 0, transpose_b != 0, rectify_a != 0, batch_inside != 0, arithmetic(bf16)};
+  if (k <= kMostDepth || batch > 1 || m * n > 8 * kMostPacked || k < std::max(m, n))
+    with_short_depth(p, threads);
+  else
+    with_long_depth(p, threads);
 }
 
 // out [width] = the sum of the rows of x [rows, width]: the gradient of a bias.
-extern "C" void column_sums(Buffer x, Buffer out, Index rows, Index width, Index threads) {
-  const Index parts = parts_for(rows);
+extern "C" void column_sums(Matrix x, Matrix out, Index rows, Index width, Index threads) {
+  const Index parts = parts_for(threads, rows, rows * width / 4);
   const Scratch sums(parts, width);
-#pragma omp parallel for num_threads(team(threads, rows * width))
-  for (Index part = 0; part < parts; ++part) {
-    const Scratch row(1, width);
-    const Part range(part, parts, rows);
-    for (Index i = range.begin; i < range.end; ++i) {
-      x.read(i * width, width, row[0]);
-      for (Index j = 0; j < width; j += kLanes) store(sums[part] + j, load(sums[part] + j) + load(row[0] + j));
-    }
-  }
-  sums.fold(parts, 1);
-  out.write(0, width, sums[0]);
+  in_parallel(parts, [&](Index part) {
+    const Share share(part, parts, rows);
+    const Matrix mine = x.with_stride(width).from(share.begin);
+    for_each_vector(share.size(), width, [=, sum = sums[part]](Index i, Index j, Index left) {
+      add_to(sum + j, mine.get(i, j, left));
+    });
+  });
+  for_each_vector(parts - 1, width, [&](Index i, Index j, Index) { add_to(sums[0] + j, load(sums[i + 1] + j)); });
+  copy(sums, out, 1, width);
 }

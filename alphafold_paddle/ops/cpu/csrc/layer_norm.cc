@@ -1,78 +1,30 @@
-// Layer norm over the last axis. The backward pass takes the statistics again rather than storing them.
-#include <cmath>
+// Layer norm over the last axis of x [rows, width].
+#include "norm.h"
+#include "threads.h"
 
-#include "buffer.h"
+constexpr Index kNormRows = 8;
 
-namespace {
-
-// Brings a row to mean 0 and variance 1, and returns 1 / its deviation. `real` is 1 on the row's entries
-// and 0 on the padding after them.
-float standardize(float* row, const float* real, Index width, float epsilon) {
-  Vec sum{}, squares{};
-  for (Index j = 0; j < width; j += kLanes) sum += load(row + j);
-  const float mean = sum_lanes(sum) / width;
-  for (Index j = 0; j < width; j += kLanes) {
-    const Vec centred = load(real + j) > 0.0f ? load(row + j) - mean : Vec{};
-    store(row + j, centred);
-    squares += centred * centred;
-  }
-  const float inverse = 1 / std::sqrt(sum_lanes(squares) / width + epsilon);
-  for (Index j = 0; j < width; j += kLanes) store(row + j, load(row + j) * inverse);
-  return inverse;
-}
-
-}  // namespace
-
-extern "C" void layer_norm_forward(Buffer x, Buffer scale, Buffer offset, Buffer out, Index rows, Index width,
+extern "C" void layer_norm_forward(Matrix x, Matrix scale, Matrix offset, Matrix out, Index rows, Index width,
                                    float epsilon, Index threads) {
-#pragma omp parallel num_threads(team(threads, rows * width))
-  {
-    const Scratch memory(5, width);
-    float *gain = memory[0], *shift = memory[1], *real = memory[2], *row = memory[3], *result = memory[4];
-    scale.read(0, width, gain);
-    offset.read(0, width, shift);
-    std::fill_n(real, width, 1.0f);
-#pragma omp for
-    for (Index i = 0; i < rows; ++i) {
-      x.read(i * width, width, row);
-      standardize(row, real, width, epsilon);
-      for (Index j = 0; j < width; j += kLanes) store(result + j, load(row + j) * load(gain + j) + load(shift + j));
-      out.write(i * width, width, result);
-    }
-  }
+  share_out(threads, rows, rows * width, [&](Share share) {
+    Norm norm(scale, offset, kNormRows, width, epsilon);
+    for (Index i = share.begin; i < share.end; i += kNormRows)
+      norm.forward(x.from(i), out.from(i), std::min(kNormRows, share.end - i));
+  });
 }
 
-extern "C" void layer_norm_backward(Buffer x, Buffer scale, Buffer grad, Buffer d_x, Buffer d_scale,
-                                    Buffer d_offset, Index rows, Index width, float epsilon, Index threads) {
-  const Index parts = parts_for(rows);
-  const Scratch scale_sums(parts, width), offset_sums(parts, width);
-#pragma omp parallel for num_threads(team(threads, rows * width))
-  for (Index part = 0; part < parts; ++part) {
-    const Scratch memory(5, width);
-    float *gain = memory[0], *real = memory[1], *row = memory[2], *incoming = memory[3], *result = memory[4];
-    scale.read(0, width, gain);
-    std::fill_n(real, width, 1.0f);
-    const Part range(part, parts, rows);
-    for (Index i = range.begin; i < range.end; ++i) {
-      x.read(i * width, width, row);
-      grad.read(i * width, width, incoming);
-      const float inverse = standardize(row, real, width, epsilon);
-      Vec sum{}, along_row{};
-      for (Index j = 0; j < width; j += kLanes) {
-        const Vec g = load(incoming + j), scaled = g * load(gain + j);
-        store(scale_sums[part] + j, load(scale_sums[part] + j) + g * load(row + j));
-        store(offset_sums[part] + j, load(offset_sums[part] + j) + g);
-        sum += scaled;
-        along_row += scaled * load(row + j);
-      }
-      const float mean = sum_lanes(sum) / width, projection = sum_lanes(along_row) / width;
-      for (Index j = 0; j < width; j += kLanes)
-        store(result + j, (load(incoming + j) * load(gain + j) - mean - load(row + j) * projection) * inverse);
-      d_x.write(i * width, width, result);
+extern "C" void layer_norm_backward(Matrix x, Matrix scale, Matrix offset, Matrix grad, Matrix d_x, Matrix d_scale,
+                                    Matrix d_offset, Index rows, Index width, float epsilon, Index threads) {
+  const Index parts = parts_for(threads, rows, rows * width);
+  std::vector<std::unique_ptr<Norm>> norms(parts);
+  in_parallel(parts, [&](Index part) {
+    Norm& norm = *(norms[part] = std::make_unique<Norm>(scale, offset, kNormRows, width, epsilon));
+    const Share share(part, parts, rows);
+    for (Index i = share.begin; i < share.end; i += kNormRows) {
+      norm.forward(x.from(i), {}, std::min(kNormRows, share.end - i));
+      norm.backward(grad.from(i), {}, d_x.from(i), std::min(kNormRows, share.end - i));
     }
-  }
-  scale_sums.fold(parts, 1);
-  offset_sums.fold(parts, 1);
-  d_scale.write(0, width, scale_sums[0]);
-  d_offset.write(0, width, offset_sums[0]);
+  });
+  for (Index part = 1; part < parts; ++part) *norms[0] += *norms[part];
+  norms[0]->write_gradients(d_scale, d_offset);
 }

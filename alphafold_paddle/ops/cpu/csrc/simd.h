@@ -4,58 +4,124 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <utility>
+
+#define ALWAYS_INLINE inline __attribute__((always_inline, flatten))
 
 using Index = std::int64_t;
 
 #if defined(__AVX512F__)
 constexpr Index kLanes = 16;
-#elif defined(__AVX__)
+#elif defined(__AVX2__)
 constexpr Index kLanes = 8;
 #else
 constexpr Index kLanes = 4;
 #endif
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
-using IntVec = std::int32_t __attribute__((vector_size(4 * kLanes)));
+using Bits = std::uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = std::uint16_t __attribute__((vector_size(2 * kLanes)));
 
-inline Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
-inline Index whole_vectors(Index n) { return ceil_div(n, kLanes) * kLanes; }
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index round_up(Index n, Index unit) { return ceil_div(n, unit) * unit; }
 
-inline Vec splat(float x) { return x - Vec{}; }
+ALWAYS_INLINE Vec splat(float x) { return x - Vec{}; }
 
-inline Vec load(const float* p) {
-  Vec v;
+template <typename V = Vec>
+ALWAYS_INLINE V load(const void* p) {
+  V v;
   std::memcpy(&v, p, sizeof v);
   return v;
 }
 
-inline void store(float* p, Vec v) { std::memcpy(p, &v, sizeof v); }
+// A type of its own, and not memcpy, tells the compiler that a store changes floats and no sizes or pointers.
+using UnalignedVec = float __attribute__((vector_size(4 * kLanes), aligned(4)));
+ALWAYS_INLINE void store(float* p, Vec v) { *reinterpret_cast<UnalignedVec*>(p) = v; }
+ALWAYS_INLINE void add_to(float* p, Vec v) { store(p, load(p) + v); }
 
-inline float sum_lanes(Vec v) {
-  float sum = 0;
-  for (Index i = 0; i < kLanes; ++i) sum += v[i];
-  return sum;
+ALWAYS_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+ALWAYS_INLINE Vec relu(Vec x) { return x < 0.0f ? Vec{} : x; }  // NaN stays NaN
+
+// Shuffles
+
+template <int... Lanes>
+ALWAYS_INLINE Vec shuffle(Vec a, Vec b) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, Lanes...);
+#else
+  return __builtin_shuffle(a, b, Bits{Lanes...});
+#endif
 }
 
-inline float max_lanes(Vec v) {
-  float most = v[0];
-  for (Index i = 1; i < kLanes; ++i) most = std::max(most, v[i]);
-  return most;
+using EachLane = std::make_integer_sequence<int, kLanes>;
+
+template <int Distance = kLanes / 2, int... I>
+ALWAYS_INLINE Vec sum_in_each_lane(Vec v, std::integer_sequence<int, I...> lanes) {
+  v += shuffle<(I ^ Distance)...>(v, v);
+  if constexpr (Distance > 1) return sum_in_each_lane<Distance / 2>(v, lanes);
+  return v;
 }
 
-// e^x to 2e-7 for x <= 0. It is exactly 0 below -70, which keeps slow denormals out of later products.
-// NaN stays NaN.
-inline Vec exp_negative(Vec x) {
-  const float shifter = 12582912.0f;  // 1.5 * 2^23: adding it leaves the nearest integer in the low bits
-  const Vec shifted = x * 1.44269504f + shifter, n = shifted - shifter;
-  const Vec r = x - n * 0.693359375f + n * 2.12194440e-4f;  // x - n ln 2, with ln 2 in two parts
-  Vec series = splat(1.0f / 720);
-  for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = series * r + term;
-  const Vec two_to_n = (Vec)((((IntVec)shifted + 127) & 0xff) << 23);
-  return x < -70.0f ? Vec{} : series * two_to_n;
+ALWAYS_INLINE float sum_lanes(Vec v) { return sum_in_each_lane(v, EachLane{})[0]; }
+
+// Exchanges the two off-diagonal blocks of each square of 2 Size rows, then does so within the blocks.
+template <int Size = kLanes / 2, int... I>
+ALWAYS_INLINE void transpose_square(Vec* rows, std::integer_sequence<int, I...> lanes) {
+#pragma GCC unroll 16
+  for (int r = 0; r < kLanes; ++r) {
+    if (r & Size) continue;
+    const Vec upper = rows[r], lower = rows[r + Size];
+    rows[r] = shuffle<(I & Size ? kLanes + I - Size : I)...>(upper, lower);
+    rows[r + Size] = shuffle<(I & Size ? kLanes + I : I + Size)...>(upper, lower);
+  }
+  if constexpr (Size > 1) transpose_square<Size / 2>(rows, lanes);
 }
 
-inline Vec sigmoid(Vec x) {
-  const Vec e = exp_negative(x > 0.0f ? -x : x);
+template <int... I>
+ALWAYS_INLINE Vec first_lanes(Vec v, Index count, std::integer_sequence<int, I...>) {
+  return Vec{I...} < static_cast<float>(count) ? v : Vec{};
+}
+
+// `v` with zeros from lane `count` on.
+ALWAYS_INLINE Vec first_lanes(Vec v, Index count) { return count >= kLanes ? v : first_lanes(v, count, EachLane{}); }
+
+// bf16
+
+// The nearest bf16 (ties to even), in the upper half of each lane; the lower half is left as it falls.
+ALWAYS_INLINE Bits bf16_bits(Vec x) {
+  const Bits bits = (Bits)x;
+  return x == x ? bits + 0x7fff + (bits >> 16 & 1) : Bits{} + 0x7fc00000;
+}
+
+ALWAYS_INLINE Vec round_to_bf16(Vec x) { return (Vec)(bf16_bits(x) & 0xffff0000); }
+ALWAYS_INLINE Halves to_bf16(Vec x) { return __builtin_convertvector(bf16_bits(x) >> 16, Halves); }
+ALWAYS_INLINE Vec from_bf16(Halves x) { return (Vec)(__builtin_convertvector(x, Bits) << 16); }
+
+// Functions
+
+constexpr float kLog2E = 1.44269504f;
+
+// 2^x to 2e-7, for x up to a little above 0. Below -60 it is exactly 0, which keeps slow denormals out of later
+// products. NaN stays NaN.
+ALWAYS_INLINE Vec exp2_negative(Vec x) {
+  const float shifter = 12582912.0f + 127;  // adding it leaves the nearest integer's exponent field in the low bits
+  const Vec shifted = x + shifter, r = x - (shifted - shifter);
+  Vec series = splat(1.5353362e-4f);
+  for (float term : {1.3398874e-3f, 9.6184374e-3f, 5.5503325e-2f, 2.4022648e-1f, 6.9314720e-1f, 1.0f})
+    series = series * r + term;
+  return x < -60.0f ? Vec{} : series * (Vec)((Bits)shifted << 23);
+}
+
+ALWAYS_INLINE Vec sigmoid(Vec x) {
+  const Vec e = exp2_negative((Vec)((Bits)x | 0x80000000) * kLog2E);
   return (x > 0.0f ? splat(1) : e) / (1.0f + e);
+}
+
+// log2(x) to 1e-7, for x of at least 1: the exponent, and a series for the rest. NaN stays NaN.
+ALWAYS_INLINE Vec log2_positive(Vec x) {
+  const Bits exponent = ((Bits)x - 0x3f3504f3) >> 23;  // leaves a mantissa between sqrt(1/2) and sqrt(2)
+  const Vec mantissa = (Vec)((Bits)x - (exponent << 23)), t = (mantissa - 1.0f) / (mantissa + 1.0f);
+  Vec series = splat(1.0f / 9);
+  for (float term : {1.0f / 7, 1.0f / 5, 1.0f / 3, 1.0f}) series = series * t * t + term;
+  return x == x ? __builtin_convertvector(exponent, Vec) + 2 * kLog2E * t * series : x;
 }

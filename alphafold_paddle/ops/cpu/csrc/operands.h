@@ -1,0 +1,155 @@
+// The two operands of a product, laid out as its inner loop reads them.
+#pragma once
+
+#include "matrix.h"
+
+// Sums are always in fp32. bf16 operands are either rounded and multiplied as fp32 or, where the processor is faster
+// at that, packed two to a word along the depth and multiplied in pairs.
+enum class Arithmetic { kFp32, kRounded, kPaired };
+
+#if defined(PAIRED_BF16)
+constexpr Arithmetic kBf16 = Arithmetic::kPaired;
+#else
+constexpr Arithmetic kBf16 = Arithmetic::kRounded;
+#endif
+
+inline Arithmetic arithmetic(bool bf16) { return bf16 ? kBf16 : Arithmetic::kFp32; }
+
+// For a kernel's own intermediates, which there is no reason to round unless that makes the product faster.
+inline Arithmetic unrounded(Arithmetic mode) { return mode == Arithmetic::kPaired ? mode : Arithmetic::kFp32; }
+
+#if defined(__AVX512F__) || defined(__aarch64__)
+constexpr Index kPanel = 4 * kLanes;  // the columns of a register tile, with 32 registers
+#else
+constexpr Index kPanel = 2 * kLanes;  // and with 16
+#endif
+
+class Operand {
+ public:
+  bool is_paired() const { return kBf16 == Arithmetic::kPaired && mode_ == Arithmetic::kPaired; }
+  Index words(Index depth) const { return is_paired() ? ceil_div(depth, 2) : depth; }
+
+ protected:
+  explicit Operand(Arithmetic mode) : mode_(mode) {}
+  bool can_borrow(Matrix m) const { return mode_ == Arithmetic::kFp32 && !m.is_bf16; }
+
+  // Copies `m` [depth, columns], or its ReLU, to the words `to` [words(depth), columns].
+  void pack_down(Matrix m, Index depth, Index columns, float* to, Index stride, bool rectify = false) const {
+    const bool paired = is_paired(), rounded = mode_ == Arithmetic::kRounded && !m.is_bf16;
+    for_each_vector(words(depth), columns, [=](Index k, Index j, Index left) {
+      const auto row = [=](Index i) { return rectify ? relu(m.get(i, j, left)) : m.get(i, j, left); };
+      if (paired) {
+        const Bits second = 2 * k + 1 < depth ? bf16_bits(row(2 * k + 1)) & 0xffff0000 : Bits{};
+        store(to + k * stride + j, (Vec)(bf16_bits(row(2 * k)) >> 16 | second));
+      } else {
+        store(to + k * stride + j, rounded ? round_to_bf16(row(k)) : row(k));
+      }
+    });
+  }
+
+  const Arithmetic mode_;
+};
+
+// The left operand [rows, depth]. It is read a word at a time, so it may lie transposed at no cost.
+class Left : public Operand {
+ public:
+  const float* data = nullptr;
+  Index row_step = 0, depth_step = 0, rows = 0, depth = 0;
+
+  // With `transposed`, the matrices handed to it are [depth, rows].
+  Left(Index most_rows, Index most_depth, Arithmetic mode, bool transposed = false)
+      : Operand(mode), transposed_(transposed), most_rows_(most_rows), most_depth_(most_depth) {}
+
+  // Copies `m`, or its ReLU.
+  const Left& take(Matrix m, Index rows, Index depth, bool rectify = false) {
+    if (!own_)
+      own_ = transposed_ ? std::make_unique<Scratch>(words(most_depth_), most_rows_)
+                         : std::make_unique<Scratch>(most_rows_, words(round_up(most_depth_, kLanes)));
+    if (transposed_) {
+      pack_down(m, depth, rows, (*own_)[0], own_->stride, rectify);
+    } else {
+      const Matrix to{own_->data, is_paired(), own_->stride * (is_paired() ? 2 : 1)};
+      const bool rounded = mode_ == Arithmetic::kRounded && !m.is_bf16;
+      for_each_vector(rows, depth, [=](Index i, Index k, Index left) {
+        const Vec v = rectify ? relu(m.get(i, k, left)) : m.get(i, k, left);
+        to.put(i, k, kLanes, rounded ? round_to_bf16(v) : v);
+      });
+    }
+    return point_at(*own_, rows, depth);
+  }
+
+  // Uses `m` where it lies, if its numbers need no conversion.
+  const Left& borrow(Matrix m, Index rows, Index depth) {
+    return can_borrow(m) ? point_at(m, rows, depth) : take(m, rows, depth);
+  }
+
+ private:
+  const Left& point_at(Matrix m, Index rows, Index depth) {
+    data = static_cast<const float*>(m.data);
+    row_step = transposed_ ? 1 : m.stride;
+    depth_step = transposed_ ? m.stride : 1;
+    this->rows = rows;
+    this->depth = depth;
+    return *this;
+  }
+
+  const bool transposed_;
+  const Index most_rows_, most_depth_;
+  std::unique_ptr<Scratch> own_;
+};
+
+// The right operand [depth, columns], in panels of kPanel columns.
+class Right : public Operand {
+ public:
+  const float* data = nullptr;
+  Index panel_step = 0, depth_step = 0, columns = 0;
+
+  Right(Index most_depth, Index most_columns, Arithmetic mode)
+      : Operand(mode), most_depth_(most_depth), most_columns_(most_columns) {}
+
+  const Right& take(Matrix m, Index depth, Index columns) {
+    point_at_own(depth, columns);
+    for (Index j = 0; j < columns; j += kPanel)
+      pack_down(m.from(0, j), depth, std::min(kPanel, columns - j), panel(j), depth_step);
+    return *this;
+  }
+
+  // From `m` [columns, depth].
+  const Right& take_transposed(Matrix m, Index depth, Index columns) {
+    point_at_own(depth, columns);
+    alignas(64) float strip[kLanes][kPanel];
+    const Matrix turned{strip, false, kPanel};
+    for (Index j = 0; j < columns; j += kPanel) {
+      for (Index k = 0; k < depth; k += kLanes) {
+        const Index width = std::min(kPanel, columns - j), height = std::min(kLanes, depth - k);
+        transpose(m.from(j, k), turned, width, height);
+        pack_down(turned, height, width, panel(j) + words(k) * depth_step, depth_step);
+      }
+    }
+    return *this;
+  }
+
+  // Uses `m` where it lies, if its numbers need no conversion.
+  const Right& borrow(const Scratch& m, Index depth, Index columns) {
+    if (!can_borrow(m)) return take(m, depth, columns);
+    data = m[0];
+    panel_step = kPanel;
+    depth_step = m.stride;
+    this->columns = columns;
+    return *this;
+  }
+
+ private:
+  float* panel(Index column) const { return (*own_)[0] + column / kPanel * panel_step; }
+
+  void point_at_own(Index depth, Index columns) {
+    depth_step = std::min(kPanel, round_up(most_columns_, kLanes));
+    if (!own_) own_ = std::make_unique<Scratch>(words(most_depth_) * ceil_div(most_columns_, kPanel), 0, depth_step);
+    data = (*own_)[0];
+    panel_step = words(depth) * depth_step;
+    this->columns = columns;
+  }
+
+  const Index most_depth_, most_columns_;
+  std::unique_ptr<Scratch> own_;
+};

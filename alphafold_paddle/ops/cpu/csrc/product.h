@@ -1,0 +1,53 @@
+// The product of two operands that are in cache, one register tile at a time. Every kernel's arithmetic ends here.
+#pragma once
+
+#include "lookahead.h"
+#include "operands.h"
+
+constexpr Index kMostTileRows = 8;
+
+struct Tile {
+  alignas(64) float sums[kMostTileRows][kPanel];
+};
+
+// Leaves in `tile` the sums from (row, column) on, and returns how many rows it took. See product.cc.
+Index multiply_tile(const Left& a, const Right& b, Index row, Index column, Lookahead& ahead, Tile& tile);
+
+// Calls `emit(row, column, sums)` for each vector of a b. Lanes past the last column hold anything.
+template <typename Emit>
+ALWAYS_INLINE void product(const Left& a, const Right& b, Lookahead& ahead, Emit emit) {
+  Tile tile;
+  const Index rows = a.rows, columns = b.columns;
+  for (Index j = 0; j < columns; j += kPanel) {
+    for (Index i = 0; i < rows;) {
+      const Index count = multiply_tile(a, b, i, j, ahead, tile);
+      for (Index r = 0; r < count; ++r, ++i) {
+#pragma GCC unroll 4
+        for (Index v = 0; v < kPanel; v += kLanes)
+          if (j + v < columns) emit(i, j + v, load(tile.sums[r] + v));
+      }
+    }
+  }
+}
+
+// A sum of products, such as a weight's gradient. It lies in the order in which `product` visits it.
+class Accumulator {
+ public:
+  Accumulator(Index rows, Index columns)
+      : rows_(rows), sums_(rows * ceil_div(columns, kPanel), 0, std::min(kPanel, round_up(columns, kLanes))) {}
+
+  void add(const Left& a, const Right& b, Lookahead& ahead) const;
+  void operator+=(const Accumulator& other) const { sums_ += other.sums_; }
+  void clear() { sums_.clear(); }
+
+  Vec get(Index row, Index column) const { return load(at(row, column)); }
+  void write(Matrix to, Index rows, Index columns) const {
+    for_each_vector(rows, columns, [&](Index i, Index j, Index left) { to.put(i, j, left, get(i, j)); });
+  }
+
+ private:
+  float* at(Index row, std::uint64_t column) const { return sums_[column / kPanel * rows_ + row] + column % kPanel; }
+
+  Index rows_;
+  Scratch sums_;
+};

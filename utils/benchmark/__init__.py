@@ -1,0 +1,1 @@
+"""Timing the product: `python -m utils.benchmark --help`."""

@@ -1,0 +1,96 @@
+"""The two workloads, built of the product's own parts. Each is a function that runs once and returns its loss."""
+
+import itertools
+from collections.abc import Callable
+
+import numpy as np
+import paddle
+from ml_collections import ConfigDict
+
+from alphafold_paddle.arrays import Array
+from alphafold_paddle.chemistry import atoms
+from alphafold_paddle.config.model import load_model_config
+from alphafold_paddle.config.train import load_train_config
+from alphafold_paddle.data.examples import Example
+from alphafold_paddle.data.features import draw_choices, make_features
+from alphafold_paddle.data.labels import make_labels
+from alphafold_paddle.data.sampler import DynamicFeatures
+from alphafold_paddle.formats.feature_pickle import RawFeatures, Templates
+from alphafold_paddle.model.alphafold import AlphaFold
+from alphafold_paddle.model.context import Context, GridMask
+from alphafold_paddle.model.evoformer import EvoformerBlock
+from alphafold_paddle.model.layers import initial_values
+from alphafold_paddle.ops.plain import Ops
+from alphafold_paddle.randomness import Key
+from alphafold_paddle.training.flat import FlatParameters
+from alphafold_paddle.training.step import Trainer
+from alphafold_paddle.weights.loading import initialize
+from ppfleetx_ext.scg import Mesh
+
+
+def block(ops: Ops, n_seq: int, n_res: int) -> Callable[[], float]:
+    """With gradients for the weights and both inputs."""
+    trunk = load_model_config("model_1").model.embeddings_and_evoformer
+    layer = EvoformerBlock(trunk.evoformer, trunk.msa_channel, trunk.pair_channel, "origin", is_extra=False)
+    parameters = dict(layer.named_parameters())
+    for name, value in initial_values(parameters, seed=0, zero_init=False).items():
+        parameters[name].set_value(value)
+    flat, steps = FlatParameters(layer), itertools.count()
+
+    paddle.seed(0)
+    shapes = [n_seq, n_res, trunk.msa_channel], [n_res, n_res, trunk.pair_channel]
+    inputs = [paddle.randn(shape).astype(ops.precision.activations) for shape in shapes]
+    masks = [GridMask(paddle.ones(shape[:2]), Context()) for shape in shapes]
+
+    def run() -> float:
+        flat.gradient.buffer.zero_()
+        leaves = [x.detach() for x in inputs]
+        for leaf in leaves:
+            leaf.stop_gradient = False
+        outputs = layer(*leaves, *masks, Context(ops, dropout=Key(0).at(next(steps))))
+        loss = paddle.add_n([x.astype("float32").square().mean() for x in outputs])
+        del outputs
+        loss.backward()
+        return float(loss.numpy())
+
+    return run
+
+
+def step(
+    ops: Ops, n_seq: int, n_res: int, blocks: int, n_extra: int, n_templ: int, recycles: int
+) -> Callable[[], float]:
+    """The templates' rows come on top of `n_seq`. No row, residue or template is padding."""
+    config = load_model_config(
+        "model_1",
+        {
+            "model.embeddings_and_evoformer.evoformer_num_block": blocks,
+            "model.global_config.zero_init": False,
+            "model.heads.structure_module.structural_violation_loss_weight": 0,
+            "data.eval.max_msa_clusters": n_seq + n_templ,
+            "data.eval.max_templates": n_templ,
+            "data.common.max_extra_msa": n_extra,
+        },
+    )
+    model = AlphaFold(config)
+    initialize(model, seed=0)
+    train = load_train_config(None, {"optimizer.lr": 1e-4, "optimizer.warmup_steps": 0})
+    trainer, steps = Trainer(model, train, ops, Mesh(), seed=0), itertools.count()
+    example = _random_example(config, n_res, n_seq + n_extra, n_templ, recycles)
+    return lambda: trainer.step(next(steps), iter([example]), 1).terms["loss"]
+
+
+def _random_example(config: ConfigDict, n_res: int, depth: int, n_templ: int, recycles: int) -> Example:
+    """A random sequence on a random walk, through the product's feature pipeline."""
+    rng = np.random.default_rng(0)
+
+    def walk(*leading: int) -> Array:
+        trace = np.cumsum(2.2 * rng.normal(size=(*leading, n_res, 1, 3)), -3)
+        return trace + rng.normal(size=(*leading, n_res, 37, 3))
+
+    msa, hits = rng.integers(20, size=(depth, n_res), dtype=np.uint8), rng.integers(20, size=(n_templ, n_res))
+    aatype, deletions = msa[0].astype(np.int32), rng.poisson(0.1, msa.shape)
+    templates = Templates(hits, walk(n_templ), atoms.ATOM37_MASK[hits], np.ones((n_templ, 1)))
+    raw = RawFeatures(aatype, np.arange(n_res), np.zeros(n_res, np.float32), msa, deletions, templates)
+    features = make_features(raw, draw_choices(raw, config, Key(0), recycles), config)
+    labels = make_labels(aatype, walk(), atoms.ATOM37_MASK[aatype], resolution=2.0)
+    return Example("random", 0, 0, features, labels, DynamicFeatures(recycles, True), [])
