@@ -195,7 +195,7 @@ def test_dropout_depends_on_its_key_alone(ctx):
 def test_dropout_is_inverted_and_shared_by_the_rows(site, transposed, rate, ctx):
     """Ending-node attention runs on the transposed pair, whose rows are the pair's columns."""
     add = Residual.of(small().config.model.embeddings_and_evoformer.evoformer, site, transposed)
-    mask = add(None, paddle.ones([3, 200, 100]), replace(ctx, dropout=Key(0))).numpy()
+    mask = add.add(None, paddle.ones([3, 200, 100]), replace(ctx, dropout=Key(0))).numpy()
     assert (mask == mask[0]).all() and not (mask == mask[:, :1]).all()
     assert (mask == 0).mean() == pytest.approx(rate, abs=0.01)
     assert mask.max() == pytest.approx(1 / (1 - rate))

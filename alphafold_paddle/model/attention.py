@@ -1,5 +1,7 @@
 """Attention along the rows of a grid. Column attention is the same layer on the transposed grid."""
 
+from collections.abc import Sequence
+
 from paddle import Tensor
 
 from alphafold_paddle.model.context import Context
@@ -36,12 +38,12 @@ class Attention(Module):
     def forward(self, queries: Tensor, memory: Tensor, mask: Tensor, bias: Tensor | None, ops: Ops) -> Tensor:
         """mask: [B, K]. bias: [H, Q, K]."""
         sources = (queries, memory, memory, queries)
-        q, k, v, *gate = (layer.apply(x, ops) for layer, x in zip(self.projections, sources, strict=False))
-        return self._output(ops.attention(q, k, v, mask, bias, *gate), ops)
+        projected = [layer.apply(x, ops) for layer, x in zip(self.projections, sources, strict=False)]
+        return self.attend(projected, mask, bias, ops)
 
-    def on_itself(self, x: Tensor, norm: LayerNorm, mask: Tensor, bias: Tensor | None, ops: Ops) -> Tensor:
-        """With norm(x) as both the queries and the memory."""
-        q, k, v, *gate = norm.then(x, self.projections, ops)
+    def attend(self, projected: Sequence[Tensor], mask: Tensor, bias: Tensor | None, ops: Ops) -> Tensor:
+        """From the results of `projections`."""
+        q, k, v, *gate = projected
         return self._output(ops.attention(q, k, v, mask, bias, *gate), ops)
 
     def _output(self, heads: Tensor, ops: Ops) -> Tensor:
@@ -54,14 +56,14 @@ class GlobalAttention(Attention):
     def __init__(self, channels: int, heads: int) -> None:
         super().__init__(channels, channels, heads, channels, channels, gating=True, shared_memory=True)
 
-    def on_itself(self, x: Tensor, norm: LayerNorm, mask: Tensor, bias: Tensor | None, ops: Ops) -> Tensor:
+    def attend(self, projected: Sequence[Tensor], mask: Tensor, bias: Tensor | None, ops: Ops) -> Tensor:
         # The query is a projection of the row's mean, which is the mean of the projections.
-        queries, k, v, gate = norm.then(x, self.projections, ops)
+        queries, k, v, gate = projected
         weights = mask / (mask.sum(-1, keepdim=True) + 1e-10)
         q = ops.fp32.matmul(weights.unsqueeze(1), queries.flatten(2))
         # With shared keys and values, the heads are just so many queries of a single head.
-        q = q.reshape([x.shape[0], queries.shape[2], 1, -1])
-        summary = ops.attention(q, k.unsqueeze(2), v.unsqueeze(2), mask).reshape([x.shape[0], 1, -1])
+        q = q.reshape([mask.shape[0], queries.shape[2], 1, -1])
+        summary = ops.attention(q, k.unsqueeze(2), v.unsqueeze(2), mask).reshape([mask.shape[0], 1, -1])
         return self._output(ops.gate(summary, gate.flatten(2)), ops)
 
 
@@ -74,16 +76,20 @@ class _RowAttention(Module):
         self.attention = attention
 
     def _attend(self, x: Tensor, mask: Tensor, bias: Tensor | None, ctx: Context) -> Tensor:
-        return ctx.chunked(lambda x, mask: self.attention.on_itself(x, self.query_norm, mask, bias, ctx.ops), x, mask)
+        def attend(x: Tensor, mask: Tensor) -> Tensor:
+            projected = self.query_norm.then(x, self.attention.projections, ctx.ops)
+            return self.attention.attend(projected, mask, bias, ctx.ops)
+
+        return ctx.chunked(attend, x, mask)
 
 
 def _self_attention(channels: int, heads: int, key_dim: int = 0, value_dim: int = 0) -> Attention:
     return Attention(channels, channels, heads, key_dim or channels, value_dim or channels, gating=True)
 
 
-def _pair_bias(pair: Tensor, norm: LayerNorm, weights: Tensor, ctx: Context) -> Tensor:
-    """[n_res, N_res, c_z] to the whole bias [H, N_res, N_res]: gathered when it is smallest."""
-    bias = ctx.layout.gather(*norm.then(pair, [Projection(weights)], ctx.ops))
+def _whole_bias(projected: Tensor, ctx: Context) -> Tensor:
+    """[n_res, N_res, H] to the whole bias [H, N_res, N_res]: gathered when it is smallest."""
+    bias = ctx.layout.gather(projected)
     return ctx.ops.swap(bias.flatten(0, 1)).reshape([-1, *bias.shape[:2]])
 
 
@@ -97,8 +103,8 @@ class MSARowAttentionWithPairBias(_RowAttention):
 
     def forward(self, msa: Tensor, mask: Tensor, pair: Tensor, ctx: Context) -> Tensor:
         """msa: [n_seq, N_res, c_m]. pair: [n_res, N_res, c_z]."""
-        bias = _pair_bias(pair, self.feat_2d_norm, self.feat_2d_weights, ctx)
-        return self._attend(msa, mask, bias, ctx)
+        (bias,) = self.feat_2d_norm.then(pair, [Projection(self.feat_2d_weights)], ctx.ops)
+        return self._attend(msa, mask, _whole_bias(bias, ctx), ctx)
 
 
 class MSAColumnAttention(_RowAttention):
@@ -121,4 +127,9 @@ class TriangleAttention(_RowAttention):
 
     def forward(self, pair: Tensor, mask: Tensor, ctx: Context) -> Tensor:
         """pair: [n_res, N_res, c_z]."""
-        return self._attend(pair, mask, _pair_bias(pair, self.query_norm, self.feat_2d_weights, ctx), ctx)
+        # Every chunk needs the whole bias; without chunks, it comes out of the same pass over the pair.
+        others = [] if ctx.chunk_size else self.attention.projections
+        *projected, bias = self.query_norm.then(pair, [*others, Projection(self.feat_2d_weights)], ctx.ops)
+        if ctx.chunk_size:
+            return self._attend(pair, mask, _whole_bias(bias, ctx), ctx)
+        return self.attention.attend(projected, mask, _whole_bias(bias, ctx), ctx.ops)

@@ -55,7 +55,8 @@ class Context:
 
     def collect(self, x: Tensor, rows: int, columns: int) -> Tensor:
         """The first `rows` and `columns` of the whole grid, in fp32, on every rank."""
-        return self.layout.collect(x)[:rows, :columns].astype("float32")
+        whole = self.ops.cast(self.layout.collect(x), paddle.float32)
+        return whole if whole.shape[:2] == [rows, columns] else whole[:rows, :columns]
 
     # Memory
 

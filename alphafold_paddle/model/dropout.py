@@ -4,7 +4,9 @@ A mask is defined for the whole tensor, and a rank takes its rows. A longer draw
 shorter one, so padding at the end of an axis changes nothing either.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import paddle
@@ -42,8 +44,12 @@ class Residual:
         axis = int((settings.orientation == "per_column") != transposed)
         return cls(site, settings.dropout_rate, axis if settings.shared_dropout else None)
 
-    def __call__(self, x: Tensor | None, update: Tensor, ctx: Context) -> Tensor:
-        """x + dropout(update), both [n_rows, columns, c]; an absent `x` is zero."""
+    def __call__(self, x: Tensor, sublayer: Callable[..., Tensor], *arguments: Any, ctx: Context) -> Tensor:
+        """x + dropout(sublayer(x, *arguments, ctx)), for a grid x [n_rows, columns, c]."""
+        return ctx.ops.residual(x, lambda x: sublayer(x, *arguments, ctx), self._mask(x, ctx))
+
+    def add(self, x: Tensor | None, update: Tensor, ctx: Context) -> Tensor:
+        """x + dropout(update), for an update that comes from another grid; an absent `x` is zero."""
         keep = self._mask(update, ctx)
         if x is None and keep is None:
             return update

@@ -46,28 +46,29 @@ class EvoformerBlock(PairBlock):
         """msa: [n_seq, N_res, c_m]. pair: [n_res, N_res, c_z]."""
 
         def add_outer_product(pair: Tensor | None, msa_t: Tensor) -> Tensor:
-            return self.add_outer(pair, self.outer_product_mean(msa_t, msa_mask, ctx), ctx)
+            return self.add_outer.add(pair, self.outer_product_mean(msa_t, msa_mask, ctx), ctx)
 
-        def msa_branch(msa: Tensor) -> tuple[Tensor, Tensor]:
-            msa_t = self._update_msa(msa, pair, msa_mask, ctx)
-            return ctx.transpose(msa_t), add_outer_product(None, msa_t)
+        def msa_branch(msa: Tensor, bias_source: Tensor, base: Tensor | None = None) -> tuple[Tensor, Tensor]:
+            """M, and base + O(m')."""
+            msa_t, for_outer = ctx.ops.fork(self._update_msa(msa, bias_source, msa_mask, ctx))
+            return ctx.transpose(msa_t), add_outer_product(base, for_outer)
 
         if self.position == "end":
-            return ctx.layout.branches(msa, msa_branch, lambda: self._update_pair(pair, pair_mask, ctx))
+            return ctx.layout.branches(
+                msa, lambda msa: msa_branch(msa, pair), lambda: self._update_pair(pair, pair_mask, ctx)
+            )
         if self.position == "first":
             pair = add_outer_product(pair, ctx.transpose(msa))
-            msa_t = self._update_msa(msa, pair, msa_mask, ctx)
+            msa = ctx.transpose(self._update_msa(msa, pair, msa_mask, ctx))
         else:
-            msa_t = self._update_msa(msa, pair, msa_mask, ctx)
-            pair = add_outer_product(pair, msa_t)
-        return ctx.transpose(msa_t), self._update_pair(pair, pair_mask, ctx)
+            msa, pair = msa_branch(msa, *ctx.ops.fork(pair))
+        return msa, self._update_pair(pair, pair_mask, ctx)
 
     def _update_msa(self, msa: Tensor, pair: Tensor, mask: GridMask, ctx: Context) -> Tensor:
         """M. The result is left transposed, [n_res, N_seq, c_m], as the outer product mean wants it."""
-        msa = self.add_row(msa, self.msa_row_attention_with_pair_bias(msa, mask.rows, pair, ctx), ctx)
-        msa_t = ctx.transpose(msa)
-        msa_t = self.add_column(msa_t, getattr(self, self.column_name)(msa_t, mask.columns, ctx), ctx)
-        return self.add_msa_transition(msa_t, self.msa_transition(msa_t, ctx), ctx)
+        msa = self.add_row(msa, self.msa_row_attention_with_pair_bias, mask.rows, pair, ctx=ctx)
+        msa_t = self.add_column(ctx.transpose(msa), getattr(self, self.column_name), mask.columns, ctx=ctx)
+        return self.add_msa_transition(msa_t, self.msa_transition, ctx=ctx)
 
     def _update_pair(self, pair: Tensor, mask: GridMask, ctx: Context) -> Tensor:
         """P."""

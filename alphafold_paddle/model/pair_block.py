@@ -36,16 +36,16 @@ class PairBlock(Module):
         self.add_pair_transition = Residual.of(config, "pair_transition")
 
     def multiply(self, pair: Tensor, mask: GridMask, ctx: Context) -> Tensor:
-        pair = self.add_outgoing(pair, self.triangle_multiplication_outgoing(pair, mask.rows, ctx), ctx)
+        pair = self.add_outgoing(pair, self.triangle_multiplication_outgoing, mask.rows, ctx=ctx)
         pair_t = ctx.transpose(pair)
-        pair_t = self.add_incoming(pair_t, self.triangle_multiplication_incoming(pair_t, mask.columns, ctx), ctx)
+        pair_t = self.add_incoming(pair_t, self.triangle_multiplication_incoming, mask.columns, ctx=ctx)
         return ctx.transpose(pair_t)
 
     def attend(self, pair: Tensor, mask: GridMask, ctx: Context) -> Tensor:
-        pair = self.add_starting(pair, self.triangle_attention_starting_node(pair, mask.rows, ctx), ctx)
+        pair = self.add_starting(pair, self.triangle_attention_starting_node, mask.rows, ctx=ctx)
         pair_t = ctx.transpose(pair)
-        pair_t = self.add_ending(pair_t, self.triangle_attention_ending_node(pair_t, mask.columns, ctx), ctx)
+        pair_t = self.add_ending(pair_t, self.triangle_attention_ending_node, mask.columns, ctx=ctx)
         return ctx.transpose(pair_t)
 
     def transition(self, pair: Tensor, ctx: Context) -> Tensor:
-        return self.add_pair_transition(pair, self.pair_transition(pair, ctx), ctx)
+        return self.add_pair_transition(pair, self.pair_transition, ctx=ctx)

@@ -40,7 +40,7 @@ class Trunk(Module):
         """The `msa`, `msa_first_row`, `pair` and `single` representations: whole and in fp32 on every rank."""
         (num_clust, num_res), dtype = inputs.msa_mask.shape, ctx.ops.precision.activations
         msa, pair = self.recycling_embedder(*self.input_embedder(inputs, ctx), previous, inputs.aatype, ctx)
-        msa_mask, pair = inputs.msa_mask, pair.astype(dtype)
+        msa_mask, pair = inputs.msa_mask, ctx.ops.cast(pair, dtype)
         pair_mask = GridMask(inputs.seq_mask.unsqueeze(1) * inputs.seq_mask, ctx)
 
         if self.config.template.enabled:
@@ -54,7 +54,7 @@ class Trunk(Module):
 
         extra, extra_mask = self.input_embedder.extra_msa(inputs, ctx), GridMask(inputs.extra_msa_mask, ctx)
         _, pair = run_stack(self.extra_msa_stack, extra, pair, extra_mask, pair_mask, ctx.at("extra"))
-        msa = ctx.shard(msa).astype(dtype)
+        msa = ctx.ops.cast(ctx.shard(msa), dtype)
         msa, pair = run_stack(self.evoformer_iteration, msa, pair, GridMask(msa_mask, ctx), pair_mask, ctx.at("main"))
 
         msa, pair = ctx.collect(msa, num_clust, num_res), ctx.collect(pair, num_res, num_res)

@@ -1,7 +1,7 @@
 """Every hot operation in plain Paddle: the statement of what each computes, and the path that runs anywhere."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
@@ -123,6 +123,17 @@ class Ops:
             update = update * keep.astype(update.dtype)
         return self._result(x + update.astype(x.dtype))
 
+    def residual(self, x: Tensor, sublayer: Callable[[Tensor], Tensor], keep: Tensor | None = None) -> Tensor:
+        """x + sublayer(x) * keep. The sub-layer must end in arithmetic of its own, and not hand x through."""
+        return self.add(x, sublayer(x), keep)
+
+    def fork(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """x for two readers, so that a back end can sum their gradients itself."""
+        return x, x
+
+    def cast(self, x: Tensor, dtype: paddle.dtype) -> Tensor:
+        return x.astype(dtype)
+
     def swap(self, x: Tensor, axis: int = 0) -> Tensor:
         """Exchange `axis` with the next."""
         order = list(range(x.ndim))
@@ -131,7 +142,7 @@ class Ops:
 
     def l2_norm(self, x: Tensor) -> Tensor:
         """Of a flat buffer. One fp32 sum over 93 million terms would lose the small ones."""
-        runs = x.reshape([-1, math.gcd(x.shape[0], 64)]).square().sum(1)
+        runs = x.astype("float32").reshape([-1, math.gcd(x.shape[0], 64)]).square().sum(1)
         return runs.astype("float64").sum().sqrt().astype("float32")
 
     def adam_update(

@@ -9,13 +9,21 @@ from paddle import Tensor
 Function = Callable[..., tuple[Tensor, ...]]
 
 
+def view_of(x: Tensor) -> Tensor:
+    """A new tensor on the same memory, for use inside a PyLayer.
+
+    Paddle takes an input that is handed through, even detached, for one that was changed in place; and a layer
+    that keeps its own result is never freed. `Tensor.reshape` would return x itself.
+    """
+    return paddle._C_ops.reshape(x, x.shape)
+
+
 class _Recompute(paddle.autograd.PyLayer):
     @staticmethod
     def forward(ctx: Any, function: Function, *inputs: Tensor) -> tuple[Tensor, ...]:
         ctx.function, ctx.frozen = function, [x.stop_gradient for x in inputs]
         ctx.save_for_backward(*inputs)
-        # Views, or Paddle would take an input that is handed through for one changed in place.
-        return tuple(output.reshape(output.shape) for output in function(*inputs))
+        return tuple(map(view_of, function(*inputs)))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]

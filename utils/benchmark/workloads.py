@@ -1,6 +1,7 @@
 """The two workloads, built of the product's own parts. Each is a function that runs once and returns its loss."""
 
 import itertools
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -48,10 +49,12 @@ def block(ops: Ops, n_seq: int, n_res: int) -> Callable[[], float]:
         for leaf in leaves:
             leaf.stop_gradient = False
         outputs = layer(*leaves, *masks, Context(ops, dropout=Key(0).at(next(steps))))
-        loss = paddle.add_n([x.astype("float32").square().mean() for x in outputs])
-        del outputs
-        loss.backward()
-        return float(loss.numpy())
+        # As in the peers' script, the loss is the sum of the outputs' mean squares.
+        with paddle.no_grad():
+            loss = sum(float(ops.l2_norm(x.flatten()).numpy()) ** 2 / math.prod(x.shape) for x in outputs)
+            grads = [ops.gate(x, factor=paddle.full(x.shape[:2], 2 / math.prod(x.shape))) for x in outputs]
+        paddle.autograd.backward(list(outputs), grads)
+        return loss
 
     return run
 

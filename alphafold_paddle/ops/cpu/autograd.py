@@ -27,8 +27,3 @@ class _Fused(paddle.autograd.PyLayer):
 def differentiable(forward: Callable[[], Results], backward: Backward, *inputs: Tensor | None) -> Results:
     """Run `forward`; `backward(*grads)` gives a gradient for each of `inputs`, some of which may be absent."""
     return _Fused.apply(forward, backward, *inputs) if paddle.is_grad_enabled() else forward()
-
-
-def keepsake(result: Tensor) -> Tensor:
-    """An op's own result, for its backward pass. The result itself would hold the op, and neither be freed."""
-    return result.reshape(result.shape)

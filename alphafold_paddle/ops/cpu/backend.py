@@ -1,7 +1,7 @@
 """The fused ops: each pairs a forward kernel with its backward kernels. `ops.plain` says what they compute."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -9,8 +9,9 @@ import paddle
 from paddle import Tensor
 
 from alphafold_paddle.ops.cpu import kernels
-from alphafold_paddle.ops.cpu.autograd import differentiable, keepsake
+from alphafold_paddle.ops.cpu.autograd import differentiable
 from alphafold_paddle.ops.plain import AdamStep, Ops
+from alphafold_paddle.ops.recompute import view_of
 
 
 def _check(holds: bool, op: str, *tensors: Tensor | None) -> None:
@@ -85,7 +86,7 @@ class CpuOps(Ops):
 
         def forward() -> Tensor:
             out, log_sums = kernels.attention(inputs, self.precision.activations, bf16)
-            saved.extend((keepsake(out), log_sums))
+            saved.extend((view_of(out), log_sums))
             return out
 
         return differentiable(
@@ -132,17 +133,40 @@ class CpuOps(Ops):
         )
 
     def add(self, x: Tensor, update: Tensor, keep: Tensor | None = None) -> Tensor:
+        return self._add(x, update, keep, may_share=False)
+
+    def residual(self, x: Tensor, sublayer: Callable[[Tensor], Tensor], keep: Tensor | None = None) -> Tensor:
+        skip, branch = self.fork(x)
+        return self._add(skip, sublayer(branch), keep, may_share=True)
+
+    def _add(self, x: Tensor, update: Tensor, keep: Tensor | None, may_share: bool) -> Tensor:
+        """Paddle sums gradients in place, so the two may be one tensor only if neither input has another reader."""
         a, b, c = x.shape
         spreads = any(_fits(keep, [rows, columns, c]) for rows in (a, 1) for columns in (b, 1))
         _check(_fits(update, x.shape) and spreads, "add", x, update, keep)
         x_dtype, update_dtype = x.dtype, update.dtype  # so that the backward pass holds on to neither
 
         def backward(grad: Tensor) -> list[Tensor]:
-            # Always a tensor of its own: Paddle may add into a gradient in place.
-            return [grad.astype(x_dtype), kernels.residual(None, grad, keep, update_dtype)]
+            shared = may_share and keep is None and grad.dtype == update_dtype
+            return [self.cast(grad, x_dtype), grad if shared else kernels.residual(None, grad, keep, update_dtype)]
 
         return differentiable(
             lambda: kernels.residual(x, update, keep, self.precision.activations), backward, x, update
+        )
+
+    def fork(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        if x.stop_gradient or not paddle.is_grad_enabled():
+            return x, x
+        first, second = differentiable(
+            lambda: (view_of(x), view_of(x)), lambda a, b: [kernels.residual(a, b, None, a.dtype)], x
+        )
+        return first, second
+
+    def cast(self, x: Tensor, dtype: paddle.dtype) -> Tensor:
+        if (before := x.dtype) == dtype:
+            return x
+        return differentiable(
+            lambda: kernels.gate(x, None, None, dtype), lambda grad: [kernels.gate(grad, None, None, before)], x
         )
 
     def swap(self, x: Tensor, axis: int = 0) -> Tensor:

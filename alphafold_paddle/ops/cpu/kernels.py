@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
@@ -15,6 +16,7 @@ from alphafold_paddle.runtime import num_threads
 Optional = Tensor | None
 
 _IS_BF16 = {paddle.float32: False, paddle.bfloat16: True}
+_PAGE, _LARGE = 4096, 2**22  # bytes
 _CPU = paddle.CPUPlace()
 
 
@@ -45,7 +47,14 @@ def _call(kernel: str, *arguments: Optional | int | float | list[Optional] | tup
 
 
 def _empty(shape: Sequence[int], dtype: paddle.dtype) -> Tensor:
-    return paddle._C_ops.empty(shape, dtype, _CPU)
+    if (size := math.prod(shape) * (2 if _IS_BF16[dtype] else 4)) < _LARGE:
+        return paddle._C_ops.empty(shape, dtype, _CPU)
+    # Paddle asks glibc for page-aligned blocks, and a freed one is too small to be aligned again: the heap fills
+    # with holes. A plain block with room to spare fits the hole of another, and leaves one that fits Paddle's.
+    block = np.empty(size + 2 * _PAGE, np.uint8)
+    start = -block.ctypes.data % 64
+    array = block[start : start + size].view(np.uint16 if _IS_BF16[dtype] else np.float32).reshape(shape)
+    return Tensor(value=array, place=_CPU, zero_copy=True)
 
 
 def _like(x: Tensor) -> Tensor:
@@ -143,7 +152,7 @@ def project_backward(
     first, d_weights, d_biases = [*map(_like, (x, *norm))], [*map(_like, weights)], [*map(_like_if_any, biases)]
     pairs = [d for pair in zip(d_weights, d_biases, strict=True) for d in pair]
     sizes = (*_widths(weights), *_rows_and_width(x))
-    _call("project_backward", x, *norm, None, *first, _layers(weights, biases, grads), pairs, *sizes, LAYER_NORM_EPSILON, bf16)
+    _call("project_backward", x, *norm, *first, _layers(weights, biases, grads), pairs, *sizes, LAYER_NORM_EPSILON, bf16)
     return [*first, *d_weights, *d_biases]
 
 

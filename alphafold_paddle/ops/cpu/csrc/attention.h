@@ -28,9 +28,9 @@ struct Attention {
   }
   Matrix log_sums_of(Index b, Index h) const { return log_sums.from(b * heads + h); }
 
-  // Tasks go head by head if there is a bias, which then stays in cache; otherwise in the order of memory.
-  Index row_of(Index task) const { return bias ? task % batch : task / heads; }
-  Index head_of(Index task) const { return bias ? task / batch : task % heads; }
+  // Tasks go in the order of memory. Head by head, the bias would stay in cache, but all else would use few of its sets.
+  Index row_of(Index task) const { return task / heads; }
+  Index head_of(Index task) const { return task % heads; }
 };
 
 // The bias or its gradient, laid out as the logits are: [H, blocks, K, kQueryBlock].
@@ -106,7 +106,7 @@ class Keys {
   ALWAYS_INLINE void logits(Matrix q, Index count, const float* bias, Lookahead& ahead, Emit emit) {
     const float factor = scale() * kLog2E;
     const bool biased = p_.bias && !all_masked;
-    product(k_left_, q_t_.take_transposed(q, p_.c, count), ahead, [=, index = kept.data()](Index i, Index j, Vec qk) {
+    product(k_left_, q_t_.take_transposed(q, p_.c, count), ahead, [=, index = kept.data()](Index i, Index j, Index, Vec qk) {
       emit(i, j, biased ? qk * factor + load(bias + index[i] * kQueryBlock + j) : qk * factor);
     });
   }

@@ -77,20 +77,20 @@ class Backward {
 
     float* bias_sums = p.bias && !keys_.all_masked ? d_bias.block(h, first) : nullptr;
     product(v_, d_attended_t_.take_transposed(d_attended_, p.c_v, count), ahead_,
-            [=, index = keys_.kept.data(), mean = mean_](Index i, Index j, Vec d_weights) {
+            [=, index = keys_.kept.data(), mean = mean_](Index i, Index j, Index, Vec d_weights) {
               const Vec d_logit = load(weights + i * kQueryBlock + j) * (d_weights - load(mean + j));
               store(d_logits + i * kQueryBlock + j, d_logit);
               if (bias_sums) add_to(bias_sums + index[i] * kQueryBlock + j, d_logit);
             });
     accumulate(d_k_, by_key_.borrow(d_logits_, keys, count), q_.take(q, count, p.c), first);
     product(k_t_, d_logits_right_.borrow(d_logits_, keys, count), ahead_,
-            [&, scale = keys_.scale()](Index i, Index j, Vec sums) { store(d_q_t_[i] + j, sums * scale); });
+            [&, scale = keys_.scale()](Index i, Index j, Index, Vec sums) { store(d_q_t_[i] + j, sums * scale); });
     transpose(d_q_t_, p.head(d.q, b, h, p.queries).from(first), p.c, count);
   }
 
   // Adds a b to `sums`, which the first block of queries starts.
   void accumulate(const Scratch& sums, const Left& a, const Right& b, Index first) {
-    product(a, b, ahead_, [=, to = sums[0], stride = sums.stride](Index i, Index j, Vec v) {
+    product(a, b, ahead_, [=, to = sums[0], stride = sums.stride](Index i, Index j, Index, Vec v) {
       store(to + i * stride + j, first ? load(to + i * stride + j) + v : v);
     });
   }

@@ -55,7 +55,7 @@ class Forward {
     }
 
     product(v_t_, weights_right_.borrow(weights_, keys, count), ahead_,
-            [&](Index i, Index j, Vec sums) { store(out_t_[i] + j, sums * load(inverse + j)); });
+            [&](Index i, Index j, Index, Vec sums) { store(out_t_[i] + j, sums * load(inverse + j)); });
     transpose(out_t_, out_, p.c_v, count);
     const Matrix gate = p.head(p.gate, b, h, p.queries).from(first), out = p.head(p.out, b, h, p.queries).from(first);
     for_each_vector(count, p.c_v, [&](Index i, Index j, Index left) {

@@ -35,10 +35,10 @@ struct Problem {
   // What finishes and writes the sums of the block that begins at (row, column).
   auto writer(Index index, Index row, Index column) const {
     return [to = member(out, index, m).from(row, column), sign = member(where_positive, index, m).from(row, column),
-            bias = bias.from(0, column), columns = n - column](Index i, Index j, Vec sums) {
-      if (bias) sums += bias.get(0, j, columns - j);
-      if (sign) sums = sign.get(i, j, columns - j) > 0.0f ? sums : Vec{};
-      to.put(i, j, columns - j, sums);
+            bias = bias.from(0, column)](Index i, Index j, Index left, Vec sums) {
+      if (bias) sums += bias.get(0, j, left);
+      if (sign) sums = sign.get(i, j, left) > 0.0f ? sums : Vec{};
+      to.put(i, j, left, sums);
     };
   }
 };
@@ -89,10 +89,10 @@ void with_long_depth(const Problem& p, Index threads) {
   });
   share_out(threads, p.m, parts * p.m * p.n, [&](Share share) {
     const auto write = p.writer(0, share.begin, 0);
-    for_each_vector(share.size(), p.n, [&](Index i, Index j, Index) {
+    for_each_vector(share.size(), p.n, [&](Index i, Index j, Index left) {
       Vec total{};
       for (const auto& partial : sums) total += partial->get(share.begin + i, j);
-      write(i, j, total);
+      write(i, j, left, total);
     });
   });
 }

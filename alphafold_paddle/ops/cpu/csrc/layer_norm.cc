@@ -22,7 +22,7 @@ extern "C" void layer_norm_backward(Matrix x, Matrix scale, Matrix offset, Matri
     const Share share(part, parts, rows);
     for (Index i = share.begin; i < share.end; i += kNormRows) {
       norm.forward(x.from(i), {}, std::min(kNormRows, share.end - i));
-      norm.backward(grad.from(i), {}, d_x.from(i), std::min(kNormRows, share.end - i));
+      norm.backward(grad.from(i), d_x.from(i), std::min(kNormRows, share.end - i));
     }
   });
   for (Index part = 1; part < parts; ++part) *norms[0] += *norms[part];

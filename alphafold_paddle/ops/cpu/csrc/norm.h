@@ -40,8 +40,8 @@ class Norm {
     }
   }
 
-  // For the rows of the last `forward`. `base`, if there is one, is added to d_x.
-  void backward(Matrix d_out, Matrix base, Matrix d_x, Index rows) const {
+  // For the rows of the last `forward`.
+  void backward(Matrix d_out, Matrix d_x, Index rows) const {
     const Index width = width_;
     const float share = 1.0f / width, *scale = affine_[kScale];
     float *d_scale = sums_[kScale], *d_offset = sums_[kOffset];
@@ -58,7 +58,7 @@ class Norm {
       const float mean = sum_lanes(sum) * share, projection = sum_lanes(along_row) * share, inverse = inverse_[i];
       for_each_vector(1, width, [&](Index, Index j, Index left) {
         const Vec d = (d_out.get(i, j, left) * load(scale + j) - mean - load(row + j) * projection) * inverse;
-        d_x.put(i, j, left, base ? d + base.get(i, j, left) : d);
+        d_x.put(i, j, left, d);
       });
     }
   }

@@ -43,12 +43,12 @@ class Outer {
   void multiply(Index i, Index j) {
     const Index c = p.c, width = p.width(j);
     if (c == 32) {  // the usual width: with it known, each vector goes straight to its place
-      product(left_, right_[tile_of(j)], ahead_, [&](std::uint64_t ia, std::uint64_t jb, Vec sums) {
+      product(left_, right_[tile_of(j)], ahead_, [&](std::uint64_t ia, std::uint64_t jb, Index, Vec sums) {
         store(by_pair[ia / 32 * width + jb / 32] + ia % 32 * 32 + jb % 32, sums);
       });
       return;
     }
-    product(left_, right_[tile_of(j)], ahead_, [&](Index ia, Index jb, Vec sums) { store(by_channel_[ia] + jb, sums); });
+    product(left_, right_[tile_of(j)], ahead_, [&](Index ia, Index jb, Index, Vec sums) { store(by_channel_[ia] + jb, sums); });
     for_each_pair(i, j, [&](Matrix pair, Matrix channels) { copy(channels, pair, c, c); });
   }
 
@@ -96,8 +96,8 @@ class Forward : Outer {
       for (Index j = first_; j < end_; j += kTileJ) {
         multiply(i, j);
         locate_pairs(i, j);
-        product(outer.borrow(by_pair, p.height(i) * p.width(j), products), weights, ahead_, [&](Index pair, Index z, Vec sums) {
-          out.put(place_[pair], z, n - z, (sums + bias.get(0, z, n - z)) * factor_[pair]);
+        product(outer.borrow(by_pair, p.height(i) * p.width(j), products), weights, ahead_, [&](Index pair, Index z, Index left, Vec sums) {
+          out.put(place_[pair], z, left, (sums + bias.get(0, z, left)) * factor_[pair]);
         });
       }
     }
@@ -152,12 +152,12 @@ class Backward : Outer {
     d_weights.add(outer_t_.borrow(by_pair, c * c, pairs), grad_right_.take(grad_, pairs, p.n), ahead_);
     grad_left_.borrow(grad_, pairs, p.n);
     if (c == 32 && width == kTileJ) {
-      product(grad_left_, weights_t_, ahead_, [&](std::uint64_t pair, std::uint64_t ab, Vec sums) {
+      product(grad_left_, weights_t_, ahead_, [&](std::uint64_t pair, std::uint64_t ab, Index, Vec sums) {
         store(by_channel_[pair / kTileJ * 32 + ab / 32] + pair % kTileJ * 32 + ab % 32, sums);
       });
       return;
     }
-    product(grad_left_, weights_t_, ahead_, [&](Index pair, Index ab, Vec sums) { store(by_pair[pair] + ab, sums); });
+    product(grad_left_, weights_t_, ahead_, [&](Index pair, Index ab, Index, Vec sums) { store(by_pair[pair] + ab, sums); });
     for_each_pair(i, j, [&](Matrix pair, Matrix channels) { copy(pair, channels, c, c); });
   }
 

@@ -86,5 +86,5 @@ Index multiply_tile(const Left& a, const Right& b, Index row, Index column, Look
 }
 
 void Accumulator::add(const Left& a, const Right& b, Lookahead& ahead) const {
-  product(a, b, ahead, [&](Index i, Index j, Vec sums) { add_to(at(i, j), sums); });
+  product(a, b, ahead, [&](Index i, Index j, Index, Vec sums) { add_to(at(i, j), sums); });
 }

@@ -13,7 +13,7 @@ struct Tile {
 // Leaves in `tile` the sums from (row, column) on, and returns how many rows it took. See product.cc.
 Index multiply_tile(const Left& a, const Right& b, Index row, Index column, Lookahead& ahead, Tile& tile);
 
-// Calls `emit(row, column, sums)` for each vector of a b. Lanes past the last column hold anything.
+// Calls `emit(row, column, left, sums)` for each vector of a b. Lanes past the last column hold anything.
 template <typename Emit>
 ALWAYS_INLINE void product(const Left& a, const Right& b, Lookahead& ahead, Emit emit) {
   Tile tile;
@@ -21,11 +21,17 @@ ALWAYS_INLINE void product(const Left& a, const Right& b, Lookahead& ahead, Emit
   for (Index j = 0; j < columns; j += kPanel) {
     for (Index i = 0; i < rows;) {
       const Index count = multiply_tile(a, b, i, j, ahead, tile);
-      for (Index r = 0; r < count; ++r, ++i) {
+      if (j + kPanel <= columns) {
+        for (Index r = 0; r < count; ++r) {
 #pragma GCC unroll 4
-        for (Index v = 0; v < kPanel; v += kLanes)
-          if (j + v < columns) emit(i, j + v, load(tile.sums[r] + v));
+          for (Index v = 0; v < kPanel; v += kLanes) emit(i + r, j + v, kLanes, load(tile.sums[r] + v));
+        }
+      } else {
+        for_each_vector(count, columns - j, [&](Index r, Index v, Index left) {
+          emit(i + r, j + v, left, load(tile.sums[r] + v));
+        });
       }
+      i += count;
     }
   }
 }

@@ -42,7 +42,7 @@ class Backward {
     }
   }
 
-  void run(Matrix x, Matrix base, Matrix d_x, Index row, Index rows, Index next_rows) {
+  void run(Matrix x, Matrix d_x, Index row, Index rows, Index next_rows) {
     norm.forward(x.from(row), normed_, rows);
     normed_t_.borrow(normed_, width_, rows);
     for (std::size_t l = 0; l < layers_.size(); ++l) {
@@ -50,13 +50,13 @@ class Backward {
       if (l + 1 < layers_.size()) {
         ahead_.add(layers_[l + 1].rows.from(row), rows, layers_[l + 1].n());
       } else {
-        for (Matrix m : {base, d_x}) ahead_.add(m.from(row), rows, width_);
+        ahead_.add(d_x.from(row), rows, width_);
         ahead_.add(x.from(row + rows), next_rows, width_);
         ahead_.add(layers_[0].rows.from(row + rows), next_rows, layers_[0].n());
       }
       through_layer(l, layers_[l].rows.from(row), rows);
     }
-    norm.backward(d_normed_, base.from(row), d_x.from(row), rows);
+    norm.backward(d_normed_, d_x.from(row), rows);
   }
 
   Norm norm;
@@ -77,8 +77,8 @@ class Backward {
         add_to(sum + j, grad.get(i, j, left));
       });
     d_weights[l].add(normed_t_, grad_right_.take(grad, rows, n), ahead_);
-    product(grad_left_.borrow(grad, rows, n), weights_t_[l], ahead_, [&](Index i, Index j, Vec sums) {
-      store(d_normed_[i] + j, l ? load(d_normed_[i] + j) + sums : sums);
+    product(grad_left_.borrow(grad, rows, n), weights_t_[l], ahead_, [l, to = d_normed_[0], stride = d_normed_.stride](Index i, Index j, Index, Vec sums) {
+      store(to + i * stride + j, l ? load(to + i * stride + j) + sums : sums);
     });
   }
 
@@ -100,7 +100,7 @@ extern "C" void project_forward(Matrix x, Matrix scale, Matrix offset, const Mat
   share_out(threads, rows, operations(layers, rows, width), [&](Share share) {
     Norm norm(scale, offset, kTileRows, width, epsilon);
     const Scratch normed(kTileRows, width);
-    Left left(kTileRows, width, arithmetic(bf16));
+    Left input(kTileRows, width, arithmetic(bf16));
     std::vector<Right> weights;
     for (const Layer& layer : layers)
       weights.emplace_back(width, layer.n(), arithmetic(bf16)).take(layer.weights, width, layer.n());
@@ -109,7 +109,7 @@ extern "C" void project_forward(Matrix x, Matrix scale, Matrix offset, const Mat
     for (Index row = share.begin; row < share.end; row += kTileRows) {
       const Index height = std::min(kTileRows, share.end - row), next = std::min(kTileRows, share.end - row - height);
       norm.forward(x.from(row), normed, height);
-      left.borrow(normed, height, width);
+      input.borrow(normed, height, width);
       for (Index l = 0; l < count; ++l) {
         ahead.clear();
         if (l + 1 < count) {
@@ -119,8 +119,8 @@ extern "C" void project_forward(Matrix x, Matrix scale, Matrix offset, const Mat
           ahead.add(layers[0].rows.from(row + height), next, layers[0].n());
         }
         const Matrix bias = layers[l].bias, out = layers[l].rows.from(row);
-        product(left, weights[l], ahead, [=, n = layers[l].n()](Index i, Index j, Vec sums) {
-          out.put(i, j, n - j, bias ? sums + bias.get(0, j, n - j) : sums);
+        product(input, weights[l], ahead, [=](Index i, Index j, Index left, Vec sums) {
+          out.put(i, j, left, bias ? sums + bias.get(0, j, left) : sums);
         });
       }
     }
@@ -128,8 +128,8 @@ extern "C" void project_forward(Matrix x, Matrix scale, Matrix offset, const Mat
 }
 
 // `tensors` holds each layer's weights, bias and its result's gradient; `gradients` takes those of its weights and
-// bias. `base`, if there is one, is added to d_x.
-extern "C" void project_backward(Matrix x, Matrix scale, Matrix offset, Matrix base, Matrix d_x, Matrix d_scale,
+// bias.
+extern "C" void project_backward(Matrix x, Matrix scale, Matrix offset, Matrix d_x, Matrix d_scale,
                                  Matrix d_offset, const Matrix* tensors, const Matrix* gradients, const Index* widths,
                                  Index count, Index rows, Index width, float epsilon, Index bf16, Index threads) {
   const std::vector<Layer> layers = layers_of(tensors, count, widths);
@@ -140,7 +140,7 @@ extern "C" void project_backward(Matrix x, Matrix scale, Matrix offset, Matrix b
     const Share share(part, parts, rows);
     for (Index row = share.begin; row < share.end; row += kTileRows) {
       const Index height = std::min(kTileRows, share.end - row);
-      workers[part]->run(x, base, d_x, row, height, std::min(kTileRows, share.end - row - height));
+      workers[part]->run(x, d_x, row, height, std::min(kTileRows, share.end - row - height));
     }
   });
 

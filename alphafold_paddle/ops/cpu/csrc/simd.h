@@ -106,9 +106,8 @@ constexpr float kLog2E = 1.44269504f;
 ALWAYS_INLINE Vec exp2_negative(Vec x) {
   const float shifter = 12582912.0f + 127;  // adding it leaves the nearest integer's exponent field in the low bits
   const Vec shifted = x + shifter, r = x - (shifted - shifter);
-  Vec series = splat(1.5353362e-4f);
-  for (float term : {1.3398874e-3f, 9.6184374e-3f, 5.5503325e-2f, 2.4022648e-1f, 6.9314720e-1f, 1.0f})
-    series = series * r + term;
+  const Vec high = (r * 1.5353362e-4f + 1.3398874e-3f) * r + 9.6184374e-3f;
+  const Vec series = (((high * r + 5.5503325e-2f) * r + 2.4022648e-1f) * r + 6.9314720e-1f) * r + 1.0f;
   return x < -60.0f ? Vec{} : series * (Vec)((Bits)shifted << 23);
 }
 
@@ -121,7 +120,6 @@ ALWAYS_INLINE Vec sigmoid(Vec x) {
 ALWAYS_INLINE Vec log2_positive(Vec x) {
   const Bits exponent = ((Bits)x - 0x3f3504f3) >> 23;  // leaves a mantissa between sqrt(1/2) and sqrt(2)
   const Vec mantissa = (Vec)((Bits)x - (exponent << 23)), t = (mantissa - 1.0f) / (mantissa + 1.0f);
-  Vec series = splat(1.0f / 9);
-  for (float term : {1.0f / 7, 1.0f / 5, 1.0f / 3, 1.0f}) series = series * t * t + term;
+  const Vec u = t * t, series = (((u * (1.0f / 9) + 1.0f / 7) * u + 1.0f / 5) * u + 1.0f / 3) * u + 1.0f;
   return x == x ? __builtin_convertvector(exponent, Vec) + 2 * kLog2E * t * series : x;
 }
