@@ -18,7 +18,7 @@ import paddle
 from alphafold_paddle.runtime import cpu_description
 
 _SOURCES = Path(__file__).with_name("csrc")
-_FLAGS = ("-std=c++17", "-O2", "-ftree-vectorize", "-funswitch-loops", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-fPIC")
+_FLAGS = ("-std=c++17", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-fPIC")
 _NATIVE = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
 
 

@@ -1,5 +1,6 @@
 // The optimizer's passes over the flat fp32 buffers.
 #include <cmath>
+#include <numeric>
 
 #include "matrix.h"
 #include "threads.h"
@@ -7,23 +8,18 @@
 // out [1] = the L2 norm of x [n]. Short runs are summed in fp32, and the runs in fp64.
 extern "C" void l2_norm(Matrix x, Matrix out, Index n, Index threads) {
   constexpr Index kRun = 1024;
-  const Index runs = ceil_div(n, kRun), parts = parts_for(threads, runs, n / 4);
-  std::vector<double> sums(parts);
-  in_parallel(parts, [&](Index part) {
-    const Share share(part, parts, runs);
-    double total = 0;
+  std::vector<float> sums(ceil_div(n, kRun));
+  share_out(threads, sums.size(), n / 4, [&](Share share) {
     for (Index start = share.begin * kRun; start < share.end * kRun; start += kRun) {
       Vec squares{};
       for_each_vector(1, std::min(kRun, n - start), [&](Index, Index j, Index left) {
         const Vec v = x.get(0, start + j, left);
         squares += v * v;
       });
-      total += sum_lanes(squares);
+      sums[start / kRun] = sum_lanes(squares);
     }
-    sums[part] = total;
   });
-  for (Index part = 1; part < parts; ++part) sums[0] += sums[part];
-  out.put(0, 0, 1, splat(std::sqrt(sums[0])));
+  out.put(0, 0, 1, splat(std::sqrt(std::accumulate(sums.begin(), sums.end(), 0.0))));
 }
 
 // Clipping, Adam and the moving average in one pass; `Ops.adam_update` gives the formulas.

@@ -8,10 +8,9 @@
 
 #include <cmath>
 
-#include "product.h"
-#include "threads.h"
+#include "sums.h"
 
-constexpr Index kQueryBlock = kPanel < 32 ? 32 : kPanel;
+constexpr Index kQueryBlock = kPanel;
 
 struct Attention {
   Matrix q, k, v, mask, bias, gate, out;
@@ -20,7 +19,9 @@ struct Attention {
   Arithmetic mode;
 
   Index blocks() const { return ceil_div(queries, kQueryBlock); }
-  Index operations() const { return batch * heads * round_up(queries, kLanes) * keys; }
+  Index bias_rows() const { return bias ? heads * blocks() * keys : 0; }
+  Index bias_row(Index h, Index first_query) const { return (h * blocks() + first_query / kQueryBlock) * keys; }
+  Index operations() const { return batch * heads * round_up(queries, kLanes) * keys * (c + c_v + 32) / 32; }
 
   // One head of one row of the batch: [length, width] of a tensor [B, length, H, width].
   Matrix head(Matrix x, Index b, Index h, Index length) const {
@@ -36,12 +37,9 @@ struct Attention {
 // The bias or its gradient, laid out as the logits are: [H, blocks, K, kQueryBlock].
 class BlockedBias {
  public:
-  explicit BlockedBias(const Attention& p) : p_(p), data_(p.bias ? p.heads * p.blocks() * p.keys : 0, 0, kQueryBlock) {}
+  explicit BlockedBias(const Attention& p) : p_(p), data_(p.bias_rows(), 0, kQueryBlock) {}
 
-  float* block(Index h, Index first_query) const {
-    return data_[(h * p_.blocks() + first_query / kQueryBlock) * p_.keys];
-  }
-  void operator+=(const BlockedBias& other) const { data_ += other.data_; }
+  float* block(Index h, Index first_query) const { return data_[p_.bias ? p_.bias_row(h, first_query) : 0]; }
 
   void read(Matrix bias, Index threads) const {
     for_each_block(bias, threads, [&](Matrix plain, Matrix blocked, Index count) {
@@ -52,7 +50,8 @@ class BlockedBias {
     });
   }
 
-  void write(Matrix to, Index threads) const {
+  void write(const SplitSum& sum, Matrix to, Index threads) const {
+    sum.write(data_, threads);
     for_each_block(to, threads, [&](Matrix plain, Matrix blocked, Index count) {
       transpose(blocked, plain, p_.keys, count);
     });

@@ -9,17 +9,16 @@ struct Gradients {
 
 class Backward {
  public:
-  const BlockedBias d_bias;  // summed over this thread's rows of the batch
-
   Backward(const Attention& problem, const BlockedBias& bias, const Gradients& gradients)
-      : d_bias(problem), p(problem), bias_(bias), d(gradients), inner_(unrounded(p.mode)), keys_(p),
+      : p(problem), bias_(bias), d(gradients), inner_(unrounded(p.mode)), keys_(p),
         weights_(p.keys, 0, kQueryBlock), d_logits_(p.keys, 0, kQueryBlock), d_attended_(kQueryBlock, p.c_v),
         d_q_t_(p.c, kQueryBlock), d_k_(p.keys, p.c), d_v_(p.keys, p.c_v),
         k_t_(p.c, p.keys, inner_, true), v_(p.keys, p.c_v, inner_), by_key_(p.keys, kQueryBlock, inner_),
         q_(kQueryBlock, p.c, p.mode), d_attended_right_(kQueryBlock, p.c_v, inner_),
         d_attended_t_(p.c_v, kQueryBlock, inner_), d_logits_right_(p.keys, kQueryBlock, inner_) {}
 
-  void run(Index task) {
+  // The gradient of the bias, which the whole batch shares, is added to `d_bias`.
+  void run(Index task, const Accumulator& d_bias) {
     const Index b = p.row_of(task), h = p.head_of(task);
     keys_.read(b, h);
     k_t_.borrow(keys_.k, p.c, keys_.size());
@@ -28,7 +27,7 @@ class Backward {
     for (Index first = 0; first < p.queries; first += kQueryBlock) {
       const Index count = std::min(kQueryBlock, p.queries - first);
       through_gate(b, h, first, count);
-      through_softmax(b, h, first, count);
+      through_softmax(b, h, first, count, d_bias);
     }
     scatter(d_k_, p.head(d.k, b, h, p.keys), p.c, keys_.scale());
     scatter(d_v_, p.head(d.v, b, h, p.keys), p.c_v, 1);
@@ -64,7 +63,7 @@ class Backward {
     }
   }
 
-  void through_softmax(Index b, Index h, Index first, Index count) {
+  void through_softmax(Index b, Index h, Index first, Index count, const Accumulator& d_bias) {
     const Index keys = keys_.size();
     const Matrix q = p.head(p.q, b, h, p.queries).from(first);
     float *weights = weights_[0], *d_logits = d_logits_[0];
@@ -75,7 +74,7 @@ class Backward {
     });
     accumulate(d_v_, by_key_.borrow(weights_, keys, count), d_attended_right_.borrow(d_attended_, count, p.c_v), first);
 
-    float* bias_sums = p.bias && !keys_.all_masked ? d_bias.block(h, first) : nullptr;
+    float* bias_sums = p.bias && !keys_.all_masked ? d_bias.at(p.bias_row(h, first), 0) : nullptr;
     product(v_, d_attended_t_.take_transposed(d_attended_, p.c_v, count), ahead_,
             [=, index = keys_.kept.data(), mean = mean_](Index i, Index j, Index, Vec d_weights) {
               const Vec d_logit = load(weights + i * kQueryBlock + j) * (d_weights - load(mean + j));
@@ -126,13 +125,12 @@ extern "C" void attention_backward(Matrix q, Matrix k, Matrix v, Matrix mask, Ma
                     arithmetic(bf16)};
   const BlockedBias blocked(p);
   blocked.read(bias, threads);
-  const Index parts = parts_for(threads, batch * heads, p.operations());
-  std::vector<std::unique_ptr<Backward>> workers(parts);
-  in_parallel(parts, [&](Index part) {
-    workers[part] = std::make_unique<Backward>(p, blocked, Gradients{grad, d_q, d_k, d_v, d_gate});
-    const Share share(part, parts, batch * heads);
-    for (Index task = share.begin; task < share.end; ++task) workers[part]->run(task);
+  Shares shares(threads, batch * heads, 2 * p.operations(), Setup::kHeavy);
+  SplitSum bias_sum(shares.count(), p.bias_rows(), kQueryBlock);
+  shares.run([&] {
+    Backward backward(p, blocked, {grad, d_q, d_k, d_v, d_gate});
+    while (const Share* share = shares.take())
+      for (Index task = share->begin; task < share->end; ++task) backward.run(task, bias_sum.part(share->index));
   });
-  for (Index part = 1; part < parts; ++part) workers[0]->d_bias += workers[part]->d_bias;
-  workers[0]->d_bias.write(d_bias, threads);
+  blocked.write(bias_sum, d_bias, threads);
 }

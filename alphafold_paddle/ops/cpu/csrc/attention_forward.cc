@@ -81,8 +81,10 @@ extern "C" void attention_forward(Matrix q, Matrix k, Matrix v, Matrix mask, Mat
                     arithmetic(bf16)};
   const BlockedBias blocked(p);
   blocked.read(bias, threads);
-  share_out(threads, batch * heads, p.operations(), [&](Share share) {
+  Shares shares(threads, batch * heads, p.operations());
+  shares.run([&] {
     Forward forward(p, blocked);
-    for (Index task = share.begin; task < share.end; ++task) forward.run(task);
+    while (const Share* share = shares.take())
+      for (Index task = share->begin; task < share->end; ++task) forward.run(task);
   });
 }

@@ -1,12 +1,11 @@
 // Batched matrix products, with the bias and the ReLU of a linear layer.
-#include "product.h"
-#include "threads.h"
+#include "sums.h"
 
 namespace {
 
 constexpr Index kBlockRows = 96;
 constexpr Index kMostPacked = 128 * 1024;  // words of b that stay in the second-level cache while a goes by
-constexpr Index kMostDepth = 1024, kDepthChunk = 128;
+constexpr Index kMostDepth = 1024, kDepthChunk = 96;
 
 struct Problem {
   Matrix a, b, bias, where_positive, out;
@@ -51,50 +50,48 @@ void with_short_depth(const Problem& p, Index threads) {
   const Index columns = round_up(ceil_div(p.n, across), kPanel);
   across = ceil_div(p.n, columns);
 
-  share_out(threads, p.batch * across * down, p.batch * p.m * p.n * p.k / 32, [&](Share share) {
+  Shares shares(threads, p.batch * across * down, p.batch * p.m * p.n * p.k / 32);
+  shares.run([&] {
     Left a(rows, p.k, p.mode, p.transpose_a);
     Right b(p.k, std::min(columns, p.n), p.mode);
     Lookahead ahead;
-    for (Index task = share.begin; task < share.end; ++task) {
-      const Index index = task / down / across, column = task / down % across * columns, row = task % down * rows;
-      const Index height = std::min(rows, p.m - row), width = std::min(columns, p.n - column);
-      if (task == share.begin || row == 0) p.read_b(b, index, column, width, 0, p.k);
-      ahead.clear();
-      if (const Index next = std::min(rows, p.m - row - rows); next > 0) {
-        if (!p.transpose_a) ahead.add(p.a_at(index, row + rows, 0), next, p.k);
-        for (Matrix x : {p.where_positive, p.out}) ahead.add(p.member(x, index, p.m).from(row + rows), next, width);
+    Index packed = -1;
+    while (const Share* share = shares.take()) {
+      for (Index task = share->begin; task < share->end; ++task) {
+        const Index index = task / down / across, column = task / down % across * columns, row = task % down * rows;
+        const Index height = std::min(rows, p.m - row), width = std::min(columns, p.n - column);
+        if (packed != task / down) p.read_b(b, index, column, width, 0, p.k);
+        packed = task / down;
+        ahead.clear();
+        if (const Index next = std::min(rows, p.m - row - rows); next > 0) {
+          if (!p.transpose_a) ahead.add(p.a_at(index, row + rows, 0), next, p.k);
+          for (Matrix x : {p.where_positive, p.out}) ahead.add(p.member(x, index, p.m).from(row + rows), next, width);
+        }
+        product(p.read_a(a, index, row, height, 0, p.k), b, ahead, p.writer(index, row, column));
       }
-      product(p.read_a(a, index, row, height, 0, p.k), b, ahead, p.writer(index, row, column));
     }
   });
 }
 
-// As in a weight's gradient, the result is small and the depth long: each thread sums over a share of it.
+// As in a weight's gradient, the result is small and the depth long: each share sums over a stretch of it.
 void with_long_depth(const Problem& p, Index threads) {
-  const Index chunks = ceil_div(p.k, kDepthChunk), parts = parts_for(threads, chunks / 4, p.m * p.n * p.k / 32);
-  std::vector<std::unique_ptr<Accumulator>> sums(parts);
-  in_parallel(parts, [&](Index part) {
+  Shares shares(threads, ceil_div(p.k, kDepthChunk), p.m * p.n * p.k / 32, Setup::kHeavy);
+  SplitSum sum(shares.count(), p.m, p.n);
+  shares.run([&] {
     Left a(p.m, kDepthChunk, p.mode, p.transpose_a);
     Right b(kDepthChunk, p.n, p.mode);
     Lookahead ahead;
-    sums[part] = std::make_unique<Accumulator>(p.m, p.n);
-    const Share share(part, parts, chunks);
-    for (Index from = share.begin * kDepthChunk; from < share.end * kDepthChunk; from += kDepthChunk) {
-      const Index depth = std::min(kDepthChunk, p.k - from), next = std::min(kDepthChunk, p.k - from - depth);
-      ahead.clear();
-      if (p.transpose_a) ahead.add(p.a_at(0, 0, from + depth), next, p.m);
-      if (!p.transpose_b) ahead.add(p.member(p.b, 0, p.k).from(from + depth), next, p.n);
-      sums[part]->add(p.read_a(a, 0, 0, p.m, from, depth), p.read_b(b, 0, 0, p.n, from, depth), ahead);
+    while (const Share* share = shares.take()) {
+      for (Index from = share->begin * kDepthChunk; from < share->end * kDepthChunk; from += kDepthChunk) {
+        const Index depth = std::min(kDepthChunk, p.k - from), next = std::min(kDepthChunk, p.k - from - depth);
+        ahead.clear();
+        if (p.transpose_a) ahead.add(p.a_at(0, 0, from + depth), next, p.m);
+        if (!p.transpose_b) ahead.add(p.b.from(from + depth), next, p.n);
+        sum.part(share->index).add(p.read_a(a, 0, 0, p.m, from, depth), p.read_b(b, 0, 0, p.n, from, depth), ahead);
+      }
     }
   });
-  share_out(threads, p.m, parts * p.m * p.n, [&](Share share) {
-    const auto write = p.writer(0, share.begin, 0);
-    for_each_vector(share.size(), p.n, [&](Index i, Index j, Index left) {
-      Vec total{};
-      for (const auto& partial : sums) total += partial->get(share.begin + i, j);
-      write(i, j, left, total);
-    });
-  });
+  sum.add_up(threads, p.writer(0, 0, 0));
 }
 
 }  // namespace
@@ -116,15 +113,11 @@ extern "C" void gemm(Matrix a, Matrix b, Matrix bias, Matrix where_positive, Mat
 
 // out [width] = the sum of the rows of x [rows, width]: the gradient of a bias.
 extern "C" void column_sums(Matrix x, Matrix out, Index rows, Index width, Index threads) {
-  const Index parts = parts_for(threads, rows, rows * width / 4);
-  const Scratch sums(parts, width);
-  in_parallel(parts, [&](Index part) {
-    const Share share(part, parts, rows);
-    const Matrix mine = x.with_stride(width).from(share.begin);
-    for_each_vector(share.size(), width, [=, sum = sums[part]](Index i, Index j, Index left) {
-      add_to(sum + j, mine.get(i, j, left));
-    });
+  Shares shares(threads, rows, rows * width / 4);
+  SplitSum sum(shares.count(), 1, width);
+  shares.run([&] {
+    while (const Share* share = shares.take())
+      sum.part(share->index).add_rows(x.with_stride(width).from(share->begin), share->size(), width);
   });
-  for_each_vector(parts - 1, width, [&](Index i, Index j, Index) { add_to(sums[0] + j, load(sums[i + 1] + j)); });
-  copy(sums, out, 1, width);
+  sum.write(out, 1);
 }

@@ -1,6 +1,5 @@
 // Layer norm over the last axis of x [rows, width].
 #include "norm.h"
-#include "threads.h"
 
 constexpr Index kNormRows = 8;
 
@@ -15,16 +14,16 @@ extern "C" void layer_norm_forward(Matrix x, Matrix scale, Matrix offset, Matrix
 
 extern "C" void layer_norm_backward(Matrix x, Matrix scale, Matrix offset, Matrix grad, Matrix d_x, Matrix d_scale,
                                     Matrix d_offset, Index rows, Index width, float epsilon, Index threads) {
-  const Index parts = parts_for(threads, rows, rows * width);
-  std::vector<std::unique_ptr<Norm>> norms(parts);
-  in_parallel(parts, [&](Index part) {
-    Norm& norm = *(norms[part] = std::make_unique<Norm>(scale, offset, kNormRows, width, epsilon));
-    const Share share(part, parts, rows);
-    for (Index i = share.begin; i < share.end; i += kNormRows) {
-      norm.forward(x.from(i), {}, std::min(kNormRows, share.end - i));
-      norm.backward(grad.from(i), d_x.from(i), std::min(kNormRows, share.end - i));
+  Shares shares(threads, rows, rows * width);
+  SplitSum sums(shares.count(), 2, width);
+  shares.run([&] {
+    Norm norm(scale, offset, kNormRows, width, epsilon);
+    while (const Share* share = shares.take()) {
+      for (Index i = share->begin; i < share->end; i += kNormRows) {
+        norm.forward(x.from(i), {}, std::min(kNormRows, share->end - i));
+        norm.backward(grad.from(i), d_x.from(i), std::min(kNormRows, share->end - i), sums.part(share->index));
+      }
     }
   });
-  for (Index part = 1; part < parts; ++part) *norms[0] += *norms[part];
-  norms[0]->write_gradients(d_scale, d_offset);
+  Norm::write_gradients(sums, d_scale, d_offset);
 }

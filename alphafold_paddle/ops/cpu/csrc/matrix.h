@@ -90,12 +90,6 @@ class Scratch : public Matrix {
   float* operator[](Index row) const { return static_cast<float*>(data) + row * stride; }
   void clear() { std::fill(memory_.begin(), memory_.end(), 0.0f); }
 
-  // Adds a scratch matrix of the same size.
-  void operator+=(const Scratch& other) const {
-    for (Index i = 0; i < static_cast<Index>(memory_.size()) - kLine; i += kLanes)
-      add_to((*this)[0] + i, load(other[0] + i));
-  }
-
  private:
   std::vector<float> memory_;
 };

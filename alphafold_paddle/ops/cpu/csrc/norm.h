@@ -3,13 +3,13 @@
 
 #include <cmath>
 
-#include "matrix.h"
+#include "sums.h"
 
 // One thread's layer norm, for up to `rows` rows at a time.
 class Norm {
  public:
   Norm(Matrix scale, Matrix offset, Index rows, Index width, float epsilon)
-      : width_(width), epsilon_(epsilon), affine_(2, width), sums_(2, width), standard_(rows, width), inverse_(rows) {
+      : width_(width), epsilon_(epsilon), affine_(2, width), standard_(rows, width), inverse_(rows) {
     copy(scale, affine_.from(kScale), 1, width);
     copy(offset, affine_.from(kOffset), 1, width);
   }
@@ -40,18 +40,17 @@ class Norm {
     }
   }
 
-  // For the rows of the last `forward`.
-  void backward(Matrix d_out, Matrix d_x, Index rows) const {
+  // For the rows of the last `forward`. The gradients of the scale and the offset are added to `sums` [2, width].
+  void backward(Matrix d_out, Matrix d_x, Index rows, const Accumulator& sums) const {
     const Index width = width_;
     const float share = 1.0f / width, *scale = affine_[kScale];
-    float *d_scale = sums_[kScale], *d_offset = sums_[kOffset];
     for (Index i = 0; i < rows; ++i) {
       const float* row = standard_[i];
       Vec sum{}, along_row{};
       for_each_vector(1, width, [&](Index, Index j, Index left) {
         const Vec g = d_out.get(i, j, left), weighted = g * load(row + j);
-        add_to(d_scale + j, weighted);
-        add_to(d_offset + j, g);
+        add_to(sums.at(kScale, j), weighted);
+        add_to(sums.at(kOffset, j), g);
         sum += g * load(scale + j);
         along_row += weighted * load(scale + j);
       });
@@ -63,18 +62,16 @@ class Norm {
     }
   }
 
-  // Adds another thread's gradients of the scale and the offset.
-  void operator+=(const Norm& other) const { sums_ += other.sums_; }
-
-  void write_gradients(Matrix d_scale, Matrix d_offset) const {
-    copy(sums_.from(kScale), d_scale, 1, width_);
-    copy(sums_.from(kOffset), d_offset, 1, width_);
+  static void write_gradients(const SplitSum& sums, Matrix d_scale, Matrix d_offset) {
+    sums.add_up(1, [=](Index i, Index j, Index left, Vec total) {
+      (i == kScale ? d_scale : d_offset).put(0, j, left, total);
+    });
   }
 
  private:
   enum { kScale, kOffset };
   const Index width_;
   const float epsilon_;
-  const Scratch affine_, sums_, standard_;
+  const Scratch affine_, standard_;
   std::vector<float> inverse_;
 };

@@ -4,8 +4,7 @@
 //
 // left [I, c, S]; right [J, c, S]; weights [c * c, n]; factor [I, J]; out [I, J, n]. The c x c products exist for
 // one tile of pairs (i, j) at a time, and the backward pass computes them again.
-#include "product.h"
-#include "threads.h"
+#include "sums.h"
 
 namespace {
 
@@ -106,11 +105,8 @@ class Forward : Outer {
 
 class Backward : Outer {
  public:
-  Accumulator d_left, d_weights;  // this thread's parts; d_left is that of the current rows
-  const Scratch d_bias;
-
-  Backward(const Problem& problem, Share tiles)
-      : Outer(problem, tiles), d_left(kTileI * p.c, p.depth), d_weights(p.c * p.c, p.n), d_bias(1, p.n),
+  Backward(const Problem& problem, Share tiles, const Accumulator& d_weights, const Accumulator& d_bias)
+      : Outer(problem, tiles), d_weights_(d_weights), d_bias_(d_bias),
         inner_(unrounded(p.mode)), grad_(kTilePairs, p.n), outer_t_(p.c * p.c, kTilePairs, inner_, true),
         grad_left_(kTilePairs, p.n, inner_), d_outer_(kTileI * p.c, kTileJ * p.c, inner_),
         d_outer_t_(kTileJ * p.c, kTileI * p.c, inner_, true), grad_right_(kTilePairs, p.n, inner_),
@@ -122,7 +118,7 @@ class Backward : Outer {
     }
   }
 
-  void run_rows(Index i, Matrix grad) {
+  void run_rows(Index i, Matrix grad, Accumulator& d_left) {
     start_rows(i);
     left_rows_.take(p.left.from(i * p.c), p.height(i) * p.c, p.depth);
     d_left.clear();
@@ -147,9 +143,9 @@ class Backward : Outer {
     locate_pairs(i, j);
     for_each_vector(pairs, p.n, [&](Index pair, Index z, Index left) {
       store(grad_[pair] + z, grad.get(place_[pair], z, left) * factor_[pair]);
-      add_to(d_bias[0] + z, load(grad_[pair] + z));
+      add_to(d_bias_.at(0, z), load(grad_[pair] + z));
     });
-    d_weights.add(outer_t_.borrow(by_pair, c * c, pairs), grad_right_.take(grad_, pairs, p.n), ahead_);
+    d_weights_.add(outer_t_.borrow(by_pair, c * c, pairs), grad_right_.take(grad_, pairs, p.n), ahead_);
     grad_left_.borrow(grad_, pairs, p.n);
     if (c == 32 && width == kTileJ) {
       product(grad_left_, weights_t_, ahead_, [&](std::uint64_t pair, std::uint64_t ab, Index, Vec sums) {
@@ -161,6 +157,7 @@ class Backward : Outer {
     for_each_pair(i, j, [&](Matrix pair, Matrix channels) { copy(pair, channels, c, c); });
   }
 
+  const Accumulator &d_weights_, &d_bias_;
   const Arithmetic inner_;
   const Scratch grad_;
   Left outer_t_, grad_left_, d_outer_, d_outer_t_;
@@ -174,28 +171,28 @@ class Backward : Outer {
 extern "C" void outer_product_forward(Matrix left, Matrix right, Matrix weights, Matrix bias, Matrix factor, Matrix out,
                                       Index rows, Index columns, Index c, Index bf16, Index threads) {
   const Problem p{left, right, weights, factor, rows, columns, c, left.stride, weights.stride, arithmetic(bf16)};
-  share_out(threads, p.tiles_across(), p.operations(), [&](Share tiles) { Forward(p, tiles).run(bias, out); });
+  share_out(threads, p.tiles_across(), p.operations(), [&](Share tiles) { Forward(p, tiles).run(bias, out); }, Setup::kHeavy);
 }
 
 extern "C" void outer_product_backward(Matrix left, Matrix right, Matrix weights, Matrix factor, Matrix grad,
                                        Matrix d_left, Matrix d_right, Matrix d_weights, Matrix d_bias, Index rows,
                                        Index columns, Index c, Index bf16, Index threads) {
   const Problem p{left, right, weights, factor, rows, columns, c, left.stride, weights.stride, arithmetic(bf16)};
-  const Index parts = parts_for(threads, p.tiles_across(), p.operations());
+  // Every thread adds to the gradient of the same rows, so they keep their columns and move down together.
+  const Index across = p.tiles_across(), parts = threads_for(threads, across, p.operations());
+  SplitSum left_sum(parts, kTileI * c, p.depth), weights_sum(parts, c * c, p.n), bias_sum(parts, 1, p.n);
   std::vector<std::unique_ptr<Backward>> workers(parts);
   in_parallel(parts, [&](Index part) {
-    workers[part] = std::make_unique<Backward>(p, Share(part, parts, p.tiles_across()));
+    const Share tiles{part, across * part / parts, across * (part + 1) / parts};
+    workers[part] = std::make_unique<Backward>(p, tiles, weights_sum.part(part), bias_sum.part(part));
   });
   for (Index i = 0; i < rows; i += kTileI) {
-    in_parallel(parts, [&](Index part) { workers[part]->run_rows(i, grad); });
-    for (Index part = 1; part < parts; ++part) workers[0]->d_left += workers[part]->d_left;
-    workers[0]->d_left.write(d_left.from(i * c), p.height(i) * c, p.depth);
+    in_parallel(parts, [&](Index part) { workers[part]->run_rows(i, grad, left_sum.part(part)); });
+    left_sum.add_up(threads, [&](Index row, Index s, Index left, Vec total) {
+      if (row < p.height(i) * c) d_left.put(i * c + row, s, left, total);
+    });
   }
   in_parallel(parts, [&](Index part) { workers[part]->write_right(d_right); });
-  for (Index part = 1; part < parts; ++part) {
-    workers[0]->d_weights += workers[part]->d_weights;
-    workers[0]->d_bias += workers[part]->d_bias;
-  }
-  workers[0]->d_weights.write(d_weights, c * c, p.n);
-  copy(workers[0]->d_bias, d_bias, 1, p.n);
+  weights_sum.write(d_weights, threads);
+  bias_sum.write(d_bias, 1);
 }

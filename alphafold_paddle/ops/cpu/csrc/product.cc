@@ -84,7 +84,3 @@ Index multiply_tile(const Left& a, const Right& b, Index row, Index column, Look
     if (a.is_paired()) return choose_columns<true>(a.rows - row, b.columns - column, a, b, row, column, ahead, tile);
   return choose_columns<false>(a.rows - row, b.columns - column, a, b, row, column, ahead, tile);
 }
-
-void Accumulator::add(const Left& a, const Right& b, Lookahead& ahead) const {
-  product(a, b, ahead, [&](Index i, Index j, Index, Vec sums) { add_to(at(i, j), sums); });
-}

@@ -35,25 +35,3 @@ ALWAYS_INLINE void product(const Left& a, const Right& b, Lookahead& ahead, Emit
     }
   }
 }
-
-// A sum of products, such as a weight's gradient. It lies in the order in which `product` visits it.
-class Accumulator {
- public:
-  Accumulator(Index rows, Index columns)
-      : rows_(rows), sums_(rows * ceil_div(columns, kPanel), 0, std::min(kPanel, round_up(columns, kLanes))) {}
-
-  void add(const Left& a, const Right& b, Lookahead& ahead) const;
-  void operator+=(const Accumulator& other) const { sums_ += other.sums_; }
-  void clear() { sums_.clear(); }
-
-  Vec get(Index row, Index column) const { return load(at(row, column)); }
-  void write(Matrix to, Index rows, Index columns) const {
-    for_each_vector(rows, columns, [&](Index i, Index j, Index left) { to.put(i, j, left, get(i, j)); });
-  }
-
- private:
-  float* at(Index row, std::uint64_t column) const { return sums_[column / kPanel * rows_ + row] + column % kPanel; }
-
-  Index rows_;
-  Scratch sums_;
-};

@@ -1,31 +1,72 @@
-// Sharing work among threads. A share depends on the sizes and the thread count alone, so results repeat exactly.
+// Sharing work among threads.
+//
+// Tasks are cut into shares of falling size, which threads take as they come free: cores are rarely equally fast.
+// The cuts depend on the sizes and the thread count alone, and each share of a sum has a part of its own, so results
+// repeat exactly whichever thread takes which share.
 #pragma once
+
+#include <atomic>
+#include <vector>
 
 #include "simd.h"
 
-// One of `parts` nearly equal stretches of [0, n).
 struct Share {
-  Index begin, end;
-  Share(Index part, Index parts, Index n) : begin(n * part / parts), end(n * (part + 1) / parts) {}
+  Index index, begin, end;
   Index size() const { return end - begin; }
 };
 
-// How many parts to cut `tasks` into. Waking threads costs more than a job of few `operations`.
-inline Index parts_for(Index threads, Index tasks, Index operations) {
+// Runs `work(thread)` on each of `threads` threads.
+template <typename Work>
+void in_parallel(Index threads, Work work) {
+  // Never OpenMP's dynamic schedule: Paddle's runtime lacks GCC's entry points for it.
+#pragma omp parallel for schedule(static, 1) num_threads(threads) if (threads > 1)
+  for (Index thread = 0; thread < threads; ++thread) work(thread);
+}
+
+// An operation is about what one number costs in a pass over memory, or 32 multiply-adds in a product.
+// Waking a thread costs more than a few thousand of them.
+inline Index threads_for(Index threads, Index tasks, Index operations) {
   return std::max<Index>(std::min({threads, tasks, operations / 16384}), 1);
 }
 
-// Runs `work(part)` for each part, on a thread each.
-template <typename Work>
-void in_parallel(Index parts, Work work) {
-  // Never a dynamic schedule: Paddle's OpenMP runtime lacks GCC's entry points for it.
-#pragma omp parallel for schedule(static, 1) num_threads(parts) if (parts > 1)
-  for (Index part = 0; part < parts; ++part) work(part);
-}
+// A share that has a part of a sum to clear and add up, or much else to prepare, must be worth that.
+enum class Setup { kLight, kHeavy };
 
-// Runs `work(share)` for a share of `tasks` on each thread.
+class Shares {
+ public:
+  Shares(Index threads, Index tasks, Index operations, Setup setup = Setup::kLight)
+      : threads_(threads_for(threads, tasks, operations)) {
+    const Index worthwhile = setup == Setup::kLight ? std::min<Index>(operations >> 17, 32 * threads_)
+                                                    : std::min<Index>(operations >> 22, 8 * threads_);
+    const Index least = ceil_div(tasks, threads_ == 1 ? 1 : threads_ * std::max<Index>(worthwhile / threads_, 1));
+    for (Index begin = 0; begin < tasks; begin = shares_.back().end)
+      shares_.push_back({count(), begin, std::min(begin + std::max((tasks - begin) / (2 * threads_), least), tasks)});
+  }
+
+  Index count() const { return shares_.size(); }
+
+  // Runs `work` on each thread, where it prepares and then calls `take` until there is none left.
+  template <typename Work>
+  void run(Work work) {
+    in_parallel(threads_, [&](Index) { work(); });
+  }
+
+  const Share* take() {
+    const Index index = next_++;
+    return index < count() ? &shares_[index] : nullptr;
+  }
+
+ private:
+  const Index threads_;
+  std::vector<Share> shares_;
+  std::atomic<Index> next_{0};
+};
+
+// Runs `work(share)` for each share, where a thread has nothing to prepare.
 template <typename Work>
-void share_out(Index threads, Index tasks, Index operations, Work work) {
-  const Index parts = parts_for(threads, tasks, operations);
-  in_parallel(parts, [&](Index part) { work(Share(part, parts, tasks)); });
+void share_out(Index threads, Index tasks, Index operations, Work work, Setup setup = Setup::kLight) {
+  Shares shares(threads, tasks, operations, setup);
+  shares.run([&] {
+    while (const Share* share = shares.take()) work(*share);
+  });
 }
