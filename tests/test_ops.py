@@ -1,12 +1,15 @@
 """The fused kernels against their plain twins, and how they are built and chosen."""
 
+import gc
 import sys
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
 import paddle
 import pytest
+from op_cases import CASES, attention
 from runs import command
 
 from alphafold_paddle import UserError, runtime
@@ -16,44 +19,12 @@ from alphafold_paddle.ops.cpu.backend import CpuOps
 from alphafold_paddle.ops.precision import Precision
 from alphafold_paddle.ops.self_check import errors_against_plain, run_op, tolerance
 
-rng = np.random.default_rng(0)
-
-
-def normal(*shape):
-    return rng.standard_normal(shape)
-
-
-def attention(batch, queries, keys, heads, width, value_width, bias=True, gate=True):
-    mask = (rng.random((batch, keys)) < 0.8) * (np.arange(batch) != 1)[:, None]
-    arguments = {"q": normal(batch, queries, heads, width), "k": normal(batch, keys, heads, width), "mask": mask * 1.0}
-    arguments |= {"v": normal(batch, keys, heads, value_width), "bias": normal(heads, queries, keys) if bias else None}
-    return "attention", arguments | {"gate": normal(batch, queries, heads, value_width) if gate else None}
-
-
-CASES = [
-    *(
-        ("linear", {"x": normal(m, k), "weights": normal(k, n), "bias": normal(n), "rectify": m % 2 == 0})
-        for m, k, n in [(1, 1, 1), (7, 3, 5), (130, 65, 33), (1025, 22, 257), (34, 1100, 4)]
-    ),
-    ("matmul", {"a": normal(5, 37, 29), "b": normal(5, 29, 131)}),
-    *(("layer_norm", {"x": normal(71, c) + 3, "scale": normal(c), "offset": normal(c)}) for c in (3, 64, 385)),
-    attention(3, 67, 67, 4, 32, 32),
-    attention(5, 150, 131, 3, 8, 8),
-    attention(40, 1, 3, 2, 5, 7, bias=False, gate=False),
-    attention(2, 8, 1030, 1, 8, 8, bias=False),
-    ("gate", {"x": normal(9, 7, 35), "logits": 30 * normal(9, 7, 35), "factor": normal(9, 7)}),
-    *(("add", {"x": normal(5, 7, 19), "update": normal(5, 7, 19), "keep": normal(*keep, 19)})
-      for keep in [(1, 7), (5, 1), (5, 7)]),
-    ("swap", {"x": normal(67, 35)}),
-    ("swap", {"x": normal(3, 5, 7, 9), "axis": 1}),
-]  # fmt: skip
-
 
 @pytest.mark.parametrize("precision", Precision)
 @pytest.mark.parametrize(("name", "arguments"), CASES)
 def test_a_fused_op_equals_its_twin(name, arguments, precision):
     errors = errors_against_plain(ops := CpuOps(precision), name, arguments)
-    assert max(errors.values()) <= tolerance(ops), errors
+    assert all(error <= tolerance(ops) for error in errors.values()), errors
 
 
 @pytest.mark.parametrize("ops", [plain.Ops, CpuOps])
@@ -68,6 +39,45 @@ def test_bf16_products_round_their_operands(ops):
 def test_results_repeat_exactly(name, arguments):
     first, second = (run_op(CpuOps(), name, arguments) for _ in range(2))
     assert all(np.array_equal(first[key], second[key]) for key in first)
+
+
+@pytest.mark.parametrize(("name", "arguments"), [case for case in CASES if case[0] not in ("adam_update", "l2_norm")])
+def test_strided_inputs_give_the_same_results(name, arguments, monkeypatch):
+    """We turn Paddle's strided views off, but a caller of the Python API may turn them on again."""
+    dense, op, strided = run_op(CpuOps(), name, arguments), getattr(CpuOps, name), []
+
+    def as_view(x):
+        if isinstance(x, paddle.Tensor) and x.ndim > 1:
+            order = list(range(x.ndim))[::-1]
+            x = x.transpose(order).contiguous().transpose(order)
+            strided.append(not x.is_contiguous() or 1 in x.shape)
+        return x
+
+    def on_views(ops, **arguments):
+        monkeypatch.undo()
+        return op(ops, **{key: as_view(value) for key, value in arguments.items()})
+
+    monkeypatch.setattr(CpuOps, name, on_views)
+    paddle.set_flags({"FLAGS_use_stride_kernel": True})
+    try:
+        found = run_op(CpuOps(), name, arguments)
+    finally:
+        paddle.set_flags({"FLAGS_use_stride_kernel": False})
+    assert strided and all(strided)
+    assert all(np.array_equal(found[key], dense[key]) for key in dense)
+
+
+def test_an_op_that_is_never_differentiated_is_freed():
+    q = paddle.ones([64, 256, 2, 32])  # large, so that NumPy owns the result and tracemalloc sees it
+    q.stop_gradient = False
+    tracemalloc.start()
+    result = CpuOps().attention(q, q, q, paddle.ones([64, 256]))
+    held = tracemalloc.get_traced_memory()[0]
+    del result
+    gc.collect()
+    freed = held - tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert freed > 4_000_000
 
 
 def test_plain_attention_in_chunks_equals_whole():

@@ -41,7 +41,7 @@ def run_op(ops: Ops, name: str, arguments: dict[str, Any]) -> dict[str, Array]:
         if not in_place:
             rng = np.random.default_rng(0)
             cotangents = [paddle.to_tensor(rng.standard_normal(x.shape), "float32").astype(x.dtype) for x in results]
-            paddle.autograd.backward(list(results), cotangents)
+            paddle.autograd.backward([x.clone() for x in results], cotangents)
     found = tensors if in_place else {f"d {key}": x.grad for key, x in tensors.items() if not x.stop_gradient}
     found |= {f"result {index}": result for index, result in enumerate(results)}
     return {key: np.array(x.astype("float32")) for key, x in found.items()}
@@ -77,6 +77,7 @@ def _cases() -> Iterator[tuple[str, dict[str, Any]]]:
     yield "attention", {**heads, "mask": mask, "bias": normal(2, 19, 19)}
     yield "gate", {"x": x, "logits": y, "factor": mask}
     yield "add", {"x": x, "update": y, "keep": normal(1, 19, 21)}
+    yield "fork", {"x": x}
     yield "swap", {"x": x, "axis": 1}
     yield "l2_norm", {"x": normal(1100)}
     buffers = {key: normal(70) for key in ("weights", "gradient", "first", "average")}

@@ -87,7 +87,9 @@ def report(run: Callable[[], float], reps: int) -> None:
     print(f"{'kernel':<24}{'calls':>7}{'ms':>9}{'floor ms':>10}{'GFLOP':>9}{'GB':>8}")
     for name, cost in sorted(costs.items(), key=lambda item: -item[1].seconds):
         times = f"{1e3 * cost.seconds / reps:>9.0f}{1e3 * cost.floor / reps:>10.0f}"
-        print(f"{name:<24}{cost.calls // reps:>7}{times}{cost.flops / reps / 1e9:>9.1f}{cost.traffic / reps / 1e9:>8.2f}")
+        print(
+            f"{name:<24}{cost.calls // reps:>7}{times}{cost.flops / reps / 1e9:>9.1f}{cost.traffic / reps / 1e9:>8.2f}"
+        )
     rest = total - sum(cost.seconds for cost in costs.values())
     print(f"{'Paddle and Python':<31}{1e3 * rest / reps:>9.0f}")
     print(f"{'all':<31}{1e3 * total / reps:>9.0f}{1e3 * sum(c.floor for c in costs.values()) / reps:>10.0f}")

@@ -55,7 +55,9 @@ def build_library(target: Sequence[str]) -> Path:
     libraries = [f"-L{openmp.parent}", f"-l:{openmp.name}"] if openmp.exists() else []
 
     version = subprocess.run([*compiler, "--version"], capture_output=True).stdout
-    identity = repr((command, bool(libraries), version, paddle.__version__, platform.machine(), cpu_description())).encode()
+    identity = repr(
+        (command, bool(libraries), version, paddle.__version__, platform.machine(), cpu_description())
+    ).encode()
     sources = b"".join(path.read_bytes() for path in sorted(_SOURCES.iterdir()))
     library = cache_dir() / f"kernels-{hashlib.sha256(identity + sources).hexdigest()[:20]}.so"
     if not library.exists():

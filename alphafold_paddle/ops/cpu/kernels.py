@@ -48,7 +48,7 @@ def _call(kernel: str, *arguments: Optional | int | float | list[Optional] | tup
 
 def _empty(shape: Sequence[int], dtype: paddle.dtype) -> Tensor:
     if (size := math.prod(shape) * (2 if _IS_BF16[dtype] else 4)) < _LARGE:
-        return paddle._C_ops.empty(shape, dtype, _CPU)
+        return paddle._C_ops.empty(list(shape), dtype, _CPU)
     # Paddle asks glibc for page-aligned blocks, and a freed one is too small to be aligned again: the heap fills
     # with holes. A plain block with room to spare fits the hole of another, and leaves one that fits Paddle's.
     block = np.empty(size + 2 * _PAGE, np.uint8)
@@ -152,7 +152,9 @@ def project_backward(
     first, d_weights, d_biases = [*map(_like, (x, *norm))], [*map(_like, weights)], [*map(_like_if_any, biases)]
     pairs = [d for pair in zip(d_weights, d_biases, strict=True) for d in pair]
     sizes = (*_widths(weights), *_rows_and_width(x))
-    _call("project_backward", x, *norm, *first, _layers(weights, biases, grads), pairs, *sizes, LAYER_NORM_EPSILON, bf16)
+    _call(
+        "project_backward", x, *norm, *first, _layers(weights, biases, grads), pairs, *sizes, LAYER_NORM_EPSILON, bf16
+    )
     return [*first, *d_weights, *d_biases]
 
 

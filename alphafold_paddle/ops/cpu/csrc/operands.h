@@ -53,8 +53,11 @@ class Operand {
 // The left operand [rows, depth]. It is read a word at a time, so it may lie transposed at no cost.
 class Left : public Operand {
  public:
+  // A transposed copy is cut into strips of rows, so that a tile's words lie on few pages.
+  static constexpr Index kStrip = 48;
+
   const float* data = nullptr;
-  Index row_step = 0, depth_step = 0, rows = 0, depth = 0;
+  Index strip_step = 0, row_step = 0, depth_step = 0, rows = 0, depth = 0;
 
   // With `transposed`, the matrices handed to it are [depth, rows].
   Left(Index most_rows, Index most_depth, Arithmetic mode, bool transposed = false)
@@ -63,18 +66,21 @@ class Left : public Operand {
   // Copies `m`, or its ReLU.
   const Left& take(Matrix m, Index rows, Index depth, bool rectify = false) {
     if (!own_)
-      own_ = transposed_ ? std::make_unique<Scratch>(words(most_depth_), most_rows_)
+      own_ = transposed_ ? std::make_unique<Scratch>(words(most_depth_) * ceil_div(most_rows_, kStrip), 0, kStrip)
                          : std::make_unique<Scratch>(most_rows_, words(round_up(most_depth_, kLanes)));
     if (transposed_) {
-      pack_down(m, depth, rows, (*own_)[0], own_->stride, rectify);
-    } else {
-      const Matrix to{own_->data, is_paired(), own_->stride * (is_paired() ? 2 : 1)};
-      const bool rounded = mode_ == Arithmetic::kRounded && !m.is_bf16;
-      for_each_vector(rows, depth, [=](Index i, Index k, Index left) {
-        const Vec v = rectify ? relu(m.get(i, k, left)) : m.get(i, k, left);
-        to.put(i, k, kLanes, rounded ? round_to_bf16(v) : v);
-      });
+      point_at(*own_, rows, depth);
+      strip_step = words(depth) * kStrip;
+      for (Index i = 0; i < rows; i += kStrip)
+        pack_down(m.from(0, i), depth, std::min(kStrip, rows - i), (*own_)[i / kStrip * words(depth)], kStrip, rectify);
+      return *this;
     }
+    const Matrix to{own_->data, is_paired(), own_->stride * (is_paired() ? 2 : 1)};
+    const bool rounded = mode_ == Arithmetic::kRounded && !m.is_bf16;
+    for_each_vector(rows, depth, [=](Index i, Index k, Index left) {
+      const Vec v = rectify ? relu(m.get(i, k, left)) : m.get(i, k, left);
+      to.put(i, k, kLanes, rounded ? round_to_bf16(v) : v);
+    });
     return point_at(*own_, rows, depth);
   }
 
@@ -88,6 +94,7 @@ class Left : public Operand {
     data = static_cast<const float*>(m.data);
     row_step = transposed_ ? 1 : m.stride;
     depth_step = transposed_ ? m.stride : 1;
+    strip_step = kStrip * row_step;
     this->rows = rows;
     this->depth = depth;
     return *this;

@@ -28,7 +28,8 @@ __attribute__((noinline)) Index multiply(const Left& left, const Right& right, I
                                          Lookahead& ahead, Tile& tile) {
   const Index depth = left.words(left.depth), row_step = left.row_step, a_step = left.depth_step;
   const Index b_step = right.depth_step, rounds = depth / kRound;
-  const float *a = left.data + row * row_step, *b = right.data + column / kPanel * right.panel_step;
+  const float* a = left.data + row / Left::kStrip * left.strip_step + row % Left::kStrip * row_step;
+  const float* b = right.data + column / kPanel * right.panel_step;
 
   Vec sums[Rows][Vectors] = {};
   const auto step = [&]() __attribute__((always_inline)) {
@@ -80,7 +81,8 @@ ALWAYS_INLINE Index choose_columns(Index rows, Index columns, Arguments&... argu
 }  // namespace
 
 Index multiply_tile(const Left& a, const Right& b, Index row, Index column, Lookahead& ahead, Tile& tile) {
+  const Index rows = std::min(a.rows - row, Left::kStrip - row % Left::kStrip);
   if constexpr (kBf16 == Arithmetic::kPaired)
-    if (a.is_paired()) return choose_columns<true>(a.rows - row, b.columns - column, a, b, row, column, ahead, tile);
-  return choose_columns<false>(a.rows - row, b.columns - column, a, b, row, column, ahead, tile);
+    if (a.is_paired()) return choose_columns<true>(rows, b.columns - column, a, b, row, column, ahead, tile);
+  return choose_columns<false>(rows, b.columns - column, a, b, row, column, ahead, tile);
 }

@@ -86,7 +86,7 @@ class Backward {
 
   void run(Matrix x, Matrix d_x, Index row, Index rows, Index next_rows, ParameterSums& sums, Index part) {
     norm_.forward(x.from(row), normed_, rows);
-    normed_t_.borrow(normed_, width_, rows);
+    normed_t_.take(normed_, width_, rows);
     ahead_.clear();
     for (std::size_t l = 1; l < layers_.size(); ++l) ahead_.add(layers_[l].rows.from(row), rows, layers_[l].n());
     ahead_.add(d_x.from(row), rows, width_);

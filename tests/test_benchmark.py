@@ -1,0 +1,27 @@
+"""The benchmark runs and counts rightly. Its times are never asserted."""
+
+import json
+import sys
+
+import pytest
+from reference import ROOT
+from runs import command
+
+
+def benchmark(*arguments):
+    result = command([sys.executable, "-m", "utils.benchmark", *arguments, "--warmup", 0, "--reps", 1], cwd=ROOT)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.splitlines()
+
+
+def test_the_block_gives_the_plain_ops_loss_and_counts_its_flops():
+    sizes = ["--n-seq", 32, "--n-res", 48]
+    fused, plain = benchmark("block", *sizes, "--by-op"), benchmark("block", *sizes, "--kernels", "plain")
+    assert json.loads(fused[-1])["check"] == pytest.approx(json.loads(plain[-1])["check"], rel=1e-4)
+    (row,) = (line.split() for line in fused if line.startswith("outer_product_forward"))
+    assert float(row[4]) == pytest.approx(2 * 48**2 * 32**2 * (32 + 128) / 1e9, abs=0.05)
+
+
+def test_the_step_ends_with_a_line_like_the_peers():
+    result = json.loads(benchmark("step", "--bf16", "--n-res", 12, "--blocks", 1)[-1])
+    assert result["median_s"] > 0 and result["peak_rss_mib"] > 0 and result["workload"] == "step"
