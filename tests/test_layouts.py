@@ -80,7 +80,7 @@ def parallel(tmp_path_factory, small_weights):
 
 def assert_same_run(run, twin):
     assert len(run.steps) == len(twin.steps) == 4
-    assert {step["num_recycle"] for step in twin.steps} != {0}
+    assert twin.steps[0]["num_recycle"] > 0 and all(step["grad_norm"] > 0 for step in twin.steps)
     for step, expected in zip(run.steps, twin.steps, strict=True):
         assert (step["examples"], step["num_recycle"]) == (expected["examples"], expected["num_recycle"])
         assert step["loss"] == pytest.approx(expected["loss"], rel=1e-5 if step["step"] == 0 else 1e-3)

@@ -13,7 +13,7 @@ from alphafold_paddle.ops.cpu.build import load_library
 from alphafold_paddle.ops.plain import LAYER_NORM_EPSILON, AdamStep
 from alphafold_paddle.runtime import num_threads
 
-Optional = Tensor | None
+MaybeTensor = Tensor | None
 
 _IS_BF16 = {paddle.float32: False, paddle.bfloat16: True}
 _PAGE, _LARGE = 4096, 2**22  # bytes
@@ -26,7 +26,7 @@ class _Matrix(ctypes.Structure):
     _fields_ = (("data", ctypes.c_void_p), ("is_bf16", ctypes.c_int64), ("stride", ctypes.c_int64))
 
 
-def _call(kernel: str, *arguments: Optional | int | float | list[Optional] | tuple[int, ...]) -> None:
+def _call(kernel: str, *arguments: MaybeTensor | int | float | list[MaybeTensor] | tuple[int, ...]) -> None:
     """A list is an array of tensors, and a tuple one of sizes. Every kernel also takes the number of threads."""
     copies = []  # alive until the call returns
 
@@ -61,7 +61,7 @@ def _like(x: Tensor) -> Tensor:
     return _empty(x.shape, x.dtype)
 
 
-def _like_if_any(x: Optional) -> Optional:
+def _like_if_any(x: MaybeTensor) -> MaybeTensor:
     return None if x is None else _like(x)
 
 
@@ -82,8 +82,8 @@ def gemm(
     transpose_b: bool = False,
     rectify_a: bool = False,
     batch_inside: bool = False,
-    bias: Optional = None,
-    where_positive: Optional = None,
+    bias: MaybeTensor = None,
+    where_positive: MaybeTensor = None,
 ) -> Tensor:
     """A batch of products with `sizes` (batch, M, K, N), as a tensor of `shape`; see `csrc/gemm.cc`."""
     out = _empty(shape, dtype)
@@ -117,7 +117,7 @@ def layer_norm_backward(x: Tensor, scale: Tensor, offset: Tensor, grad: Tensor) 
     return grads
 
 
-def _layers(weights: Sequence[Tensor], biases: Sequence[Optional], rows: Sequence[Tensor]) -> list[Optional]:
+def _layers(weights: Sequence[Tensor], biases: Sequence[MaybeTensor], rows: Sequence[Tensor]) -> list[MaybeTensor]:
     return [x for triple in zip(weights, biases, rows, strict=True) for x in triple]
 
 
@@ -129,7 +129,7 @@ def project(
     x: Tensor,
     norm: Sequence[Tensor],
     weights: Sequence[Tensor],
-    biases: Sequence[Optional],
+    biases: Sequence[MaybeTensor],
     dtype: paddle.dtype,
     bf16: bool,
 ) -> list[Tensor]:
@@ -144,10 +144,10 @@ def project_backward(
     x: Tensor,
     norm: Sequence[Tensor],
     weights: Sequence[Tensor],
-    biases: Sequence[Optional],
+    biases: Sequence[MaybeTensor],
     grads: Sequence[Tensor],
     bf16: bool,
-) -> list[Optional]:
+) -> list[MaybeTensor]:
     """The gradients of x, the scale, the offset, each of the weights and each of the biases."""
     first, d_weights, d_biases = [*map(_like, (x, *norm))], [*map(_like, weights)], [*map(_like_if_any, biases)]
     pairs = [d for pair in zip(d_weights, d_biases, strict=True) for d in pair]
@@ -166,7 +166,7 @@ def attention(inputs: Sequence[Any], dtype: paddle.dtype, bf16: bool) -> tuple[T
     return results
 
 
-def attention_backward(inputs: Sequence[Any], results: Sequence[Tensor], grad: Tensor, bf16: bool) -> list[Optional]:
+def attention_backward(inputs: Sequence[Any], results: Sequence[Tensor], grad: Tensor, bf16: bool) -> list[MaybeTensor]:
     """The gradients of q, k, v, bias and gate."""
     q, k, v, _, bias, gate = inputs
     grads = [*map(_like_if_any, (q, k, v, bias, gate))]
@@ -195,20 +195,20 @@ def _gate_sizes(x: Tensor, whole: Tensor) -> tuple[int, int, int]:
     return rows, width, rows // _rows_and_width(x)[0]
 
 
-def gate(x: Tensor, logits: Optional, factor: Optional, dtype: paddle.dtype) -> Tensor:
+def gate(x: Tensor, logits: MaybeTensor, factor: MaybeTensor, dtype: paddle.dtype) -> Tensor:
     out = _empty((x if logits is None else logits).shape, dtype)
     _call("gate_forward", x, logits, factor, out, *_gate_sizes(x, out))
     return out
 
 
-def gate_backward(x: Tensor, logits: Optional, factor: Optional, grad: Tensor) -> list[Optional]:
+def gate_backward(x: Tensor, logits: MaybeTensor, factor: MaybeTensor, grad: Tensor) -> list[MaybeTensor]:
     """The gradients of x and logits."""
     grads = [_like(x), _like_if_any(logits)]
     _call("gate_backward", x, logits, factor, grad, *grads, *_gate_sizes(x, grad))
     return grads
 
 
-def residual(x: Optional, update: Tensor, keep: Optional, dtype: paddle.dtype) -> Tensor:
+def residual(x: MaybeTensor, update: Tensor, keep: MaybeTensor, dtype: paddle.dtype) -> Tensor:
     """x + update * keep; an absent `x` is 0, and an absent `keep` is 1."""
     out = _empty(update.shape, dtype)
     _call("residual", x, update, keep, out, *update.shape, *(update if keep is None else keep).shape[:2])

@@ -29,7 +29,7 @@ struct Attention {
   }
   Matrix log_sums_of(Index b, Index h) const { return log_sums.from(b * heads + h); }
 
-  // Tasks go in the order of memory. Head by head, the bias would stay in cache, but all else would use few of its sets.
+  // In the order of memory. Head by head the bias would stay in cache, but all else would crowd a few of its sets.
   Index row_of(Index task) const { return task / heads; }
   Index head_of(Index task) const { return task % heads; }
 };
@@ -37,7 +37,7 @@ struct Attention {
 // The bias or its gradient, laid out as the logits are: [H, blocks, K, kQueryBlock].
 class BlockedBias {
  public:
-  explicit BlockedBias(const Attention& p) : p_(p), data_(p.bias_rows(), 0, kQueryBlock) {}
+  explicit BlockedBias(const Attention& p) : p_(p), data_(p.bias_rows(), Stride{kQueryBlock}) {}
 
   float* block(Index h, Index first_query) const { return data_[p_.bias ? p_.bias_row(h, first_query) : 0]; }
 
@@ -63,7 +63,8 @@ class BlockedBias {
     share_out(threads, plain ? p_.heads * p_.blocks() : 0, p_.heads * p_.queries * p_.keys / 4, [&](Share share) {
       for (Index task = share.begin; task < share.end; ++task) {
         const Index h = task / p_.blocks(), first = task % p_.blocks() * kQueryBlock;
-        action(plain.from(h * p_.queries + first), data_.from(task * p_.keys), std::min(kQueryBlock, p_.queries - first));
+        const Index count = std::min(kQueryBlock, p_.queries - first);
+        action(plain.from(h * p_.queries + first), data_.from(task * p_.keys), count);
       }
     });
   }
@@ -80,7 +81,8 @@ class Keys {
   const Scratch k, v;
 
   explicit Keys(const Attention& p)
-      : k(p.keys, p.c), v(p.keys, p.c_v), p_(p), k_left_(p.keys, p.c, unrounded(p.mode)), q_t_(p.c, block_size(), p.mode) {}
+      : k(p.keys, p.c), v(p.keys, p.c_v), p_(p), k_left_(p.keys, p.c, unrounded(p.mode)),
+        q_t_(p.c, block_size(), p.mode) {}
 
   Index size() const { return kept.size(); }
   Index block_size() const { return std::min(p_.queries, kQueryBlock); }
@@ -105,7 +107,8 @@ class Keys {
   ALWAYS_INLINE void logits(Matrix q, Index count, const float* bias, Lookahead& ahead, Emit emit) {
     const float factor = scale() * kLog2E;
     const bool biased = p_.bias && !all_masked;
-    product(k_left_, q_t_.take_transposed(q, p_.c, count), ahead, [=, index = kept.data()](Index i, Index j, Index, Vec qk) {
+    q_t_.take_transposed(q, p_.c, count);
+    product(k_left_, q_t_, ahead, [=, index = kept.data()](Index i, Index j, Index, Vec qk) {
       emit(i, j, biased ? qk * factor + load(bias + index[i] * kQueryBlock + j) : qk * factor);
     });
   }

@@ -11,7 +11,7 @@ class Backward {
  public:
   Backward(const Attention& problem, const BlockedBias& bias, const Gradients& gradients)
       : p(problem), bias_(bias), d(gradients), inner_(unrounded(p.mode)), keys_(p),
-        weights_(p.keys, 0, kQueryBlock), d_logits_(p.keys, 0, kQueryBlock), d_attended_(kQueryBlock, p.c_v),
+        weights_(p.keys, Stride{kQueryBlock}), d_logits_(p.keys, Stride{kQueryBlock}), d_attended_(kQueryBlock, p.c_v),
         d_q_t_(p.c, kQueryBlock), d_k_(p.keys, p.c), d_v_(p.keys, p.c_v),
         k_t_(p.c, p.keys, inner_, true), v_(p.keys, p.c_v, inner_), by_key_(p.keys, kQueryBlock, inner_),
         q_(kQueryBlock, p.c, p.mode), d_attended_right_(kQueryBlock, p.c_v, inner_),

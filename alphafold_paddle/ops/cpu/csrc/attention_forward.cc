@@ -8,7 +8,7 @@ namespace {
 class Forward {
  public:
   Forward(const Attention& problem, const BlockedBias& bias)
-      : p(problem), bias_(bias), keys_(p), weights_(p.keys, 0, kQueryBlock), out_t_(p.c_v, kQueryBlock),
+      : p(problem), bias_(bias), keys_(p), weights_(p.keys, Stride{kQueryBlock}), out_t_(p.c_v, kQueryBlock),
         out_(kQueryBlock, p.c_v), v_t_(p.c_v, p.keys, unrounded(p.mode), true),
         weights_right_(p.keys, kQueryBlock, unrounded(p.mode)) {}
 

@@ -74,15 +74,19 @@ struct Matrix {
   float number(Index row, Index column = 0) const { return get(row, column, 1)[0]; }
 };
 
+struct Stride {
+  Index floats;
+};
+
 // A zeroed fp32 matrix whose rows are whole vectors long and begin on cache lines.
 class Scratch : public Matrix {
  public:
   static constexpr Index kLine = 16;
 
   // An odd number of lines to a row spreads a column over all of the cache's sets.
-  Scratch(Index rows, Index columns) : Scratch(rows, columns, (ceil_div(columns, kLine) | 1) * kLine) {}
+  Scratch(Index rows, Index columns) : Scratch(rows, Stride{(ceil_div(columns, kLine) | 1) * kLine}) {}
 
-  Scratch(Index rows, Index, Index stride) : Matrix{nullptr, false, stride}, memory_(rows * stride + kLine) {
+  Scratch(Index rows, Stride step) : Matrix{nullptr, false, step.floats}, memory_(rows * stride + kLine) {
     data = memory_.data() + -reinterpret_cast<std::uintptr_t>(memory_.data()) % (4 * kLine) / 4;
   }
 

@@ -65,16 +65,15 @@ class Left : public Operand {
 
   // Copies `m`, or its ReLU.
   const Left& take(Matrix m, Index rows, Index depth, bool rectify = false) {
-    if (!own_)
-      own_ = transposed_ ? std::make_unique<Scratch>(words(most_depth_) * ceil_div(most_rows_, kStrip), 0, kStrip)
-                         : std::make_unique<Scratch>(most_rows_, words(round_up(most_depth_, kLanes)));
     if (transposed_) {
+      if (!own_) own_ = std::make_unique<Scratch>(words(most_depth_) * ceil_div(most_rows_, kStrip), Stride{kStrip});
       point_at(*own_, rows, depth);
       strip_step = words(depth) * kStrip;
       for (Index i = 0; i < rows; i += kStrip)
         pack_down(m.from(0, i), depth, std::min(kStrip, rows - i), (*own_)[i / kStrip * words(depth)], kStrip, rectify);
       return *this;
     }
+    if (!own_) own_ = std::make_unique<Scratch>(most_rows_, words(round_up(most_depth_, kLanes)));
     const Matrix to{own_->data, is_paired(), own_->stride * (is_paired() ? 2 : 1)};
     const bool rounded = mode_ == Arithmetic::kRounded && !m.is_bf16;
     for_each_vector(rows, depth, [=](Index i, Index k, Index left) {
@@ -151,7 +150,8 @@ class Right : public Operand {
 
   void point_at_own(Index depth, Index columns) {
     depth_step = std::min(kPanel, round_up(most_columns_, kLanes));
-    if (!own_) own_ = std::make_unique<Scratch>(words(most_depth_) * ceil_div(most_columns_, kPanel), 0, depth_step);
+    if (!own_)
+      own_ = std::make_unique<Scratch>(words(most_depth_) * ceil_div(most_columns_, kPanel), Stride{depth_step});
     data = (*own_)[0];
     panel_step = words(depth) * depth_step;
     this->columns = columns;

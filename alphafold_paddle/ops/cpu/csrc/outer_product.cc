@@ -30,8 +30,10 @@ class Outer {
       : by_pair(kTilePairs, problem.c * problem.c), p(problem), first_(tiles.begin * kTileJ),
         end_(std::min(tiles.end * kTileJ, p.columns)), by_channel_(kTileI * p.c, kTileJ * p.c),
         left_(kTileI * p.c, p.depth, p.mode) {
-    for (Index j = first_; j < end_; j += kTileJ)
-      right_.emplace_back(p.depth, kTileJ * p.c, p.mode).take_transposed(p.right.from(j * p.c), p.depth, p.width(j) * p.c);
+    for (Index j = first_; j < end_; j += kTileJ) {
+      right_.emplace_back(p.depth, kTileJ * p.c, p.mode);
+      right_.back().take_transposed(p.right.from(j * p.c), p.depth, p.width(j) * p.c);
+    }
   }
 
  protected:
@@ -47,7 +49,8 @@ class Outer {
       });
       return;
     }
-    product(left_, right_[tile_of(j)], ahead_, [&](Index ia, Index jb, Index, Vec sums) { store(by_channel_[ia] + jb, sums); });
+    product(left_, right_[tile_of(j)], ahead_,
+            [&](Index ia, Index jb, Index, Vec sums) { store(by_channel_[ia] + jb, sums); });
     for_each_pair(i, j, [&](Matrix pair, Matrix channels) { copy(channels, pair, c, c); });
   }
 
@@ -95,7 +98,8 @@ class Forward : Outer {
       for (Index j = first_; j < end_; j += kTileJ) {
         multiply(i, j);
         locate_pairs(i, j);
-        product(outer.borrow(by_pair, p.height(i) * p.width(j), products), weights, ahead_, [&](Index pair, Index z, Index left, Vec sums) {
+        outer.borrow(by_pair, p.height(i) * p.width(j), products);
+        product(outer, weights, ahead_, [&](Index pair, Index z, Index left, Vec sums) {
           out.put(place_[pair], z, left, (sums + bias.get(0, z, left)) * factor_[pair]);
         });
       }
@@ -153,7 +157,8 @@ class Backward : Outer {
       });
       return;
     }
-    product(grad_left_, weights_t_, ahead_, [&](Index pair, Index ab, Index, Vec sums) { store(by_pair[pair] + ab, sums); });
+    product(grad_left_, weights_t_, ahead_,
+            [&](Index pair, Index ab, Index, Vec sums) { store(by_pair[pair] + ab, sums); });
     for_each_pair(i, j, [&](Matrix pair, Matrix channels) { copy(pair, channels, c, c); });
   }
 
@@ -171,7 +176,8 @@ class Backward : Outer {
 extern "C" void outer_product_forward(Matrix left, Matrix right, Matrix weights, Matrix bias, Matrix factor, Matrix out,
                                       Index rows, Index columns, Index c, Index bf16, Index threads) {
   const Problem p{left, right, weights, factor, rows, columns, c, left.stride, weights.stride, arithmetic(bf16)};
-  share_out(threads, p.tiles_across(), p.operations(), [&](Share tiles) { Forward(p, tiles).run(bias, out); }, Setup::kHeavy);
+  const auto run = [&](Share tiles) { Forward(p, tiles).run(bias, out); };
+  share_out(threads, p.tiles_across(), p.operations(), run, Setup::kHeavy);
 }
 
 extern "C" void outer_product_backward(Matrix left, Matrix right, Matrix weights, Matrix factor, Matrix grad,

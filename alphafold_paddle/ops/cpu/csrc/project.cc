@@ -40,7 +40,8 @@ class Forward {
   Forward(const std::vector<Layer>& layers, Matrix scale, Matrix offset, Index width, float epsilon, Arithmetic mode)
       : norm_(scale, offset, kTileRows, width, epsilon), layers_(layers), width_(width), normed_(kTileRows, width),
         input_(kTileRows, width, mode) {
-    for (const Layer& layer : layers) weights_.emplace_back(width, layer.n(), mode).take(layer.weights, width, layer.n());
+    for (const Layer& layer : layers)
+      weights_.emplace_back(width, layer.n(), mode).take(layer.weights, width, layer.n());
   }
 
   void run(Matrix x, Index row, Index rows, Index next_rows) {
@@ -110,7 +111,9 @@ class Backward {
   void through_layer(std::size_t l, Matrix grad, Index rows, const Accumulator& d_weights) {
     const Index n = layers_[l].n();
     d_weights.add(normed_t_, grad_right_.take(grad, rows, n), ahead_);
-    product(grad_left_.borrow(grad, rows, n), weights_t_[l], ahead_, [l, to = d_normed_[0], stride = d_normed_.stride](Index i, Index j, Index, Vec sums) {
+    float* to = d_normed_[0];
+    const Index stride = d_normed_.stride;
+    product(grad_left_.borrow(grad, rows, n), weights_t_[l], ahead_, [=](Index i, Index j, Index, Vec sums) {
       store(to + i * stride + j, l ? load(to + i * stride + j) + sums : sums);
     });
   }

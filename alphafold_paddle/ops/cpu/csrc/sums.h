@@ -8,7 +8,7 @@
 class Accumulator {
  public:
   Accumulator(Index rows, Index columns)
-      : rows_(rows), sums_(rows * ceil_div(columns, kPanel), 0, std::min(kPanel, round_up(columns, kLanes))) {}
+      : rows_(rows), sums_(rows * ceil_div(columns, kPanel), Stride{std::min(kPanel, round_up(columns, kLanes))}) {}
 
   float* at(Index row, std::uint64_t column) const { return sums_[column / kPanel * rows_ + row] + column % kPanel; }
   void clear() { sums_.clear(); }
