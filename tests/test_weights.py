@@ -1,9 +1,11 @@
 """Presets, initialisers, and weight files in DeepMind's and HelixFold's layouts."""
 
+import ctypes
 import functools
 import json
 import os
 import pickle
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -15,6 +17,7 @@ import alphafold_paddle as afp
 from alphafold_paddle.config.model import load_model_config
 from alphafold_paddle.config.tree import leaves
 from alphafold_paddle.model.alphafold import AlphaFold
+from alphafold_paddle.training.flat import FlatParameters
 from alphafold_paddle.weights.deepmind import npz_layout
 from alphafold_paddle.weights.helixfold import pdparams_layout
 from alphafold_paddle.weights.loading import initialize, load_weights, read_weights, save_weights
@@ -87,6 +90,27 @@ def test_a_state_dict_saved_by_paddle_loads(fused, dtype, tmp_path, small_weight
     load_weights(other := small(), tmp_path / "w.pdparams")
     rounded = {name: p.astype(dtype).astype("float32").numpy() for name, p in model.named_parameters()}
     assert_same(values(other), rounded)
+
+
+@pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc 2.33")
+def test_saving_a_model_on_flat_buffers_takes_memory_for_one_copy(tmp_path):
+    flat = FlatParameters(model := small())
+    held = []
+    with mock.patch("alphafold_paddle.weights.loading.write_pdparams", lambda _, values, *__: held.append(allocated())):
+        before = allocated()
+        save_weights(model, tmp_path / "w.pdparams")
+    assert held[0] - before < 20 * 4 * flat.values.shape[0]  # a copy for each parameter would be 500 times the buffer
+
+
+def allocated():
+    """The bytes that malloc has handed out."""
+
+    class Info(ctypes.Structure):
+        _fields_ = [("fields", ctypes.c_size_t * 10)]
+
+    info = ctypes.CDLL(None).mallinfo2
+    info.restype = Info
+    return info().fields[7]
 
 
 def test_missing_extra_and_misshapen_arrays_are_named_together(tmp_path):

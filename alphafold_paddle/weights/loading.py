@@ -66,7 +66,8 @@ def load_weights(model: AlphaFold, path: Path, seed: int = 0) -> None:
 
 def save_weights(model: AlphaFold, path: Path, step: int | None = None) -> None:
     """Write a `.pdparams`. HelixFold expects all six heads, so those that the model lacks go in untrained."""
-    values = {name: parameter.numpy() for name, parameter in model.named_parameters()}
+    # Cloned, since `numpy` would copy the whole flat buffer behind each parameter.
+    values = {name: parameter.detach().clone().numpy() for name, parameter in model.named_parameters()}
     for head in OPTIONAL_HEADS:
         if head not in model.heads:
             values |= _fresh(model, dict(build_head(head, model.config).named_parameters(f"{head}_head")), 0)
