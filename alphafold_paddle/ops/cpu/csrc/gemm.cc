@@ -3,7 +3,7 @@
 
 namespace {
 
-constexpr Index kBlockRows = 96;
+constexpr Index kBlockRows = 48;
 constexpr Index kMostPacked = 128 * 1024;  // words of b that stay in the second-level cache while a goes by
 constexpr Index kMostDepth = 1024, kDepthChunk = 96;
 

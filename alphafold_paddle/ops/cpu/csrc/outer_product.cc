@@ -8,7 +8,7 @@
 
 namespace {
 
-constexpr Index kTileI = 12, kTileJ = 8, kTilePairs = kTileI * kTileJ;
+constexpr Index kTileI = 6, kTileJ = 8, kTilePairs = kTileI * kTileJ;
 
 struct Problem {
   Matrix left, right, weights, factor;

@@ -41,6 +41,8 @@ __attribute__((noinline)) Index multiply(const Left& left, const Right& right, I
     }
     a += a_step;
     b += b_step;
+    // Keeps the compiler from mixing one step's loads into another, which would push sums out of their registers.
+    asm volatile("" : "+r"(a), "+r"(b) : : "memory");
   };
 
   // While the rows go by one panel, each tile fetches a stretch of the next.
@@ -50,7 +52,7 @@ __attribute__((noinline)) Index multiply(const Left& left, const Right& right, I
     fetch(soon.address);
     fetch(soon.address + 64);
     fetch(next_panel);
-#pragma GCC unroll 1  // unrolled, the sums no longer stay in their registers
+#pragma GCC unroll 4
     for (Index k = 0; k < kRound; ++k) step();
   }
   for (Index k = rounds * kRound; k < depth; ++k) step();
