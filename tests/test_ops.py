@@ -1,6 +1,7 @@
 """The fused kernels against their plain twins, and how they are built and chosen."""
 
 import gc
+import platform
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -65,6 +66,13 @@ def test_strided_inputs_give_the_same_results(name, arguments, monkeypatch):
         paddle.set_flags({"FLAGS_use_stride_kernel": False})
     assert strided and all(strided)
     assert all(np.array_equal(found[key], dense[key]) for key in dense)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="denormals are slow only there")
+def test_kernels_flush_denormals_and_leave_the_caller_its_own():
+    small = paddle.full([2, 2], 1e-20)
+    assert not CpuOps().linear(small, small).numpy().any()
+    assert (small.numpy() * small.numpy()).all()
 
 
 def test_an_op_that_is_never_differentiated_is_freed():

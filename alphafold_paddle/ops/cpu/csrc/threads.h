@@ -15,12 +15,29 @@ struct Share {
   Index size() const { return end - begin; }
 };
 
+// While it lives, this thread takes numbers below 1e-38 as 0. Layers that start at zero send such gradients back for
+// the first steps of a run, and on Intel's processors each costs as much as a hundred others.
+class NoDenormals {
+#if defined(__SSE2__)
+ public:
+  NoDenormals() { __builtin_ia32_ldmxcsr(before_ | kFlushResults | kFlushOperands); }
+  ~NoDenormals() { __builtin_ia32_ldmxcsr(before_); }
+
+ private:
+  static constexpr unsigned kFlushResults = 0x8000, kFlushOperands = 0x40;
+  const unsigned before_ = __builtin_ia32_stmxcsr();
+#endif
+};
+
 // Runs `work(thread)` on each of `threads` threads.
 template <typename Work>
 void in_parallel(Index threads, Work work) {
   // Never OpenMP's dynamic schedule: Paddle's runtime lacks GCC's entry points for it.
 #pragma omp parallel for schedule(static, 1) num_threads(threads) if (threads > 1)
-  for (Index thread = 0; thread < threads; ++thread) work(thread);
+  for (Index thread = 0; thread < threads; ++thread) {
+    [[maybe_unused]] const NoDenormals scope;
+    work(thread);
+  }
 }
 
 // An operation is about what one number costs in a pass over memory, or 32 multiply-adds in a product.
