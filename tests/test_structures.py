@@ -67,6 +67,13 @@ def test_a_damaged_file_is_named(tmp_path, content):
         Structure(path)
 
 
+def test_no_break_spaces_shift_no_column(tmp_path):
+    clean = shared("data/helixfold_layout/test/pdb/T1065s2.pdb")
+    (pasted := tmp_path / "pasted.pdb").write_text(clean.read_text().replace(" ", "\xa0"), encoding="utf-8")
+    expected, actual = (s.chain(s.chain_ids[0]) for s in map(Structure, (clean, pasted)))
+    assert np.array_equal(actual.positions, expected.positions)
+
+
 def test_natives_are_paired_by_sequence():
     folder = shared("data/helixfold_layout/test")
     for name, facts in read_json("data/helixfold_layout/expected.json")["test"].items():

@@ -100,7 +100,8 @@ class Structure:
 def _parse(text: str) -> tuple[gemmi.Structure, float | None]:
     """The structure and its resolution. The format is told from the content."""
     if not re.search(r"^\s*data_", text, re.MULTILINE | re.IGNORECASE):
-        structure = gemmi.read_pdb_string(text)
+        # A no-break space, as text pasted from a page has, takes two bytes and would shift the columns.
+        structure = gemmi.read_pdb_string(text.replace("\N{NO-BREAK SPACE}", " "))
         structure.merge_chain_parts()
         return structure, structure.resolution or None
     block = gemmi.cif.read_string(text)[0]
