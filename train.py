@@ -2,7 +2,7 @@
 
 import sys
 
-from alphafold_paddle.cli.main import main
+from alphafold_paddle.cli.main import leave, main
 
 if __name__ == "__main__":
-    sys.exit(main(["train", *sys.argv[1:]]))
+    leave(main(["train", *sys.argv[1:]]))

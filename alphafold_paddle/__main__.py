@@ -1,6 +1,4 @@
-import sys
-
-from alphafold_paddle.cli.main import main
+from alphafold_paddle.cli.main import entry_point
 
 if __name__ == "__main__":
-    sys.exit(main())
+    entry_point()

@@ -21,6 +21,7 @@ from alphafold_paddle.model.inference import confidence_scores, infer
 from alphafold_paddle.model.inputs import Inputs
 from alphafold_paddle.ops.plain import Ops
 from alphafold_paddle.ops.select import select_ops
+from alphafold_paddle.weights.checkpoint import read_state
 from alphafold_paddle.weights.helixfold import read_record, record_path
 from alphafold_paddle.weights.loading import load_weights
 from ppfleetx_ext.layout import Layout
@@ -33,11 +34,13 @@ _SCALARS = ("num_iter_recycling", "use_clamped_fape")
 
 
 def load_model(path: str | os.PathLike[str], config: str | os.PathLike[str] | ConfigDict | None = None) -> AlphaFold:
-    """A model with the weights of a `.npz` or `.pdparams`, on Paddle's current device.
+    """A model with the weights of a `.npz`, a `.pdparams` or a checkpoint, on Paddle's current device.
 
     `config` is a preset's name or a JSON file. Weights that we wrote record their own, and need none.
     """
     path = Path(path)
+    if config is None and path.is_dir():
+        config = build_model_config(read_state(path)["model_config"], str(path))
     if config is None:
         if (record := read_record(path)) is None:
             raise UserError(

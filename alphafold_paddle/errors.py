@@ -10,6 +10,10 @@ class UserError(ValueError):
     """A problem that the user can fix. The command line shows its message alone and exits with status 2."""
 
 
+class Stopped(Exception):
+    """A run was asked to stop before its end. The command line exits with status 75."""
+
+
 @contextmanager
 def reading(path: Path, what: str) -> Iterator[None]:
     """Turn any failure to read `path` into a UserError that names the file and the cause."""

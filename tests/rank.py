@@ -13,7 +13,7 @@ from unittest import mock
 
 import numpy as np
 
-from alphafold_paddle.cli.main import main
+from alphafold_paddle.cli.main import leave, main
 from alphafold_paddle.runtime import start_paddle
 
 RANK = int(os.environ.get("PADDLE_TRAINER_ID", 0))
@@ -38,8 +38,8 @@ def record_run(folder, arguments, fault=None):
 
     real_step, states = Trainer.step, []
 
-    def step(trainer, number, examples, count):
-        result = real_step(trainer, number, (spoil(example, fault) for example in examples), count)
+    def step(trainer, number, examples, count, lr):
+        result = real_step(trainer, number, (spoil(example, fault) for example in examples), count, lr)
         if not states and RANK == 0:
             np.savez(folder / "gradient.npz", **by_parameter(trainer))
         state = trainer.optimizer
@@ -57,10 +57,7 @@ def record_run(folder, arguments, fault=None):
 def by_parameter(trainer):
     from models import layout_of
 
-    buffer, base, found = trainer.gradient.numpy(), trainer.flat.values.data_ptr(), {}
-    for name, parameter in trainer.model.named_parameters():
-        start = (parameter.data_ptr() - base) // 4
-        found[name] = buffer[start : start + np.prod(parameter.shape)].reshape(parameter.shape)
+    found = trainer.flat.unpack(trainer.gradient.numpy())
     return {key: slot.pack(found) for key, slot in layout_of(trainer.model).items()}
 
 
@@ -68,4 +65,5 @@ if __name__ == "__main__":
     start_paddle()
     for folder, run in json.loads(Path(sys.argv[1]).read_text()).items():
         if status := record_run(Path(folder), **run):
-            sys.exit(status)
+            leave(status)
+    leave(0)

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+import struct
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from pathlib import Path
 import numpy as np
 from rank import record_run
 from reference import ROOT, shared
+from tensorboardX.proto.event_pb2 import Event
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,18 @@ class Run:
 
     def states(self, rank=0):
         return json.loads((self.folder / f"state{rank}.json").read_text())
+
+
+def scalars(folder):
+    """{tag: [(step, value)]} of a TensorBoard folder."""
+    data, found, position = b"".join(path.read_bytes() for path in sorted(folder.glob("events*"))), {}, 0
+    while position < len(data):
+        (length,) = struct.unpack_from("<Q", data, position)
+        event = Event.FromString(data[position + 12 : position + 12 + length])
+        for value in event.summary.value:
+            found.setdefault(value.tag, []).append((event.step, value.simple_value))
+        position += length + 16
+    return found
 
 
 def settings(**values):
@@ -103,5 +117,6 @@ def train_on_ranks(ranks, folder, runs, faults=None, **options):
     }
     (folder / "plan.json").write_text(json.dumps(plan))
     result = launch(ranks, folder, ROOT / "tests/rank.py", folder / "plan.json", **options)
-    assert result.returncode == 0, [log.read_text()[-1500:] for log in folder.glob("ranks/workerlog.*")]
+    logs = [log.read_text()[-1500:] for log in folder.glob("ranks/workerlog.*")]
+    assert result.returncode == 0, (result.returncode, logs)
     return {name: Run(folder / name) for name in runs}, result.stdout

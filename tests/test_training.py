@@ -2,15 +2,13 @@
 
 import re
 import shutil
-import struct
 
 import numpy as np
 import paddle
 import pytest
 from models import flat
 from reference import relative_error, shared
-from runs import settings, small_run, train_here
-from tensorboardX.proto.event_pb2 import Event
+from runs import scalars, settings, small_run, train_here
 
 import alphafold_paddle as afp
 from alphafold_paddle.config.train import load_train_config
@@ -27,19 +25,6 @@ def train(tmp_path, small_weights, monkeypatch):
         return train_here(tmp_path / name, [*small_run(small_weights), *flags], status)
 
     return run
-
-
-def scalars(folder):
-    """{tag: {step: value}} of a TensorBoard folder."""
-    (path,), found, position = folder.iterdir(), {}, 0
-    data = path.read_bytes()
-    while position < len(data):
-        (length,) = struct.unpack_from("<Q", data, position)
-        event = Event.FromString(data[position + 12 : position + 12 + length])
-        for value in event.summary.value:
-            found.setdefault(value.tag, {})[event.step] = value.simple_value
-        position += length + 16
-    return found
 
 
 def test_the_schedule():
@@ -101,9 +86,9 @@ def test_a_run_leaves_helixfolds_files_tags_and_lines(train, capsys):
     assert score == pytest.approx(run.evaluations["valid", 5]["lddt_ca"], abs=1e-3)
 
     tags = scalars(run.folder / "tensorboard_log_dir")
-    assert tags["train/loss"][4] == pytest.approx((run.steps[3]["loss"] + run.steps[4]["loss"]) / 2)
+    assert dict(tags["train/loss"])[4] == pytest.approx((run.steps[3]["loss"] + run.steps[4]["loss"]) / 2)
     assert {"train/distogram.loss", "train/structure_module.chi_loss", "train/ips", "train/lr"} <= set(tags)
-    assert list(tags["test-ema-casp14/LDDTa"]) == [0, 3, 5]
+    assert [step for step, _ in tags["test-ema-casp14/LDDTa"]] == [0, 3, 5]
 
     output, x = capsys.readouterr().out, r"\d+\.\d{5}"
     split = "".join(f"{p}_cost: {x}s, " for p in ("reader", "forward", "backward", "gradsync", "update", "batch"))

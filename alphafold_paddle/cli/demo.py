@@ -35,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     start_logging(args.logging_level)
+    args.supersede |= args.model_dir is None  # so that the demo can simply be run again
     args.model_dir, args.log_dir = args.model_dir or args.out / "models", args.log_dir or args.out / "log"
     if args.data_config is None:
         args.data_config = write_dataset(args.out / "data")

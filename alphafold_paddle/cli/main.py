@@ -1,15 +1,18 @@
 """`alphafold-paddle COMMAND`."""
 
+import atexit
+import os
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from alphafold_paddle import __version__
 from alphafold_paddle.cli import demo, train
 from alphafold_paddle.cli.parsing import Parser
-from alphafold_paddle.errors import UserError
+from alphafold_paddle.errors import Stopped, UserError
 
 _COMMANDS = {"demo": demo, "train": train}
-_USER_ERROR, _INTERRUPTED = 2, 130
+_USER_ERROR, _STOPPED, _INTERRUPTED = 2, 75, 130  # 75 is EX_TEMPFAIL: try again
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -25,7 +28,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except UserError as error:
         print(f"alphafold-paddle: error: {error}", file=sys.stderr)
         return _USER_ERROR
+    except Stopped as stopped:
+        print(f"alphafold-paddle: stopped by {stopped}", file=sys.stderr)
+        return _STOPPED
     except KeyboardInterrupt:
         print("alphafold-paddle: interrupted", file=sys.stderr)
         return _INTERRUPTED
     return 0
+
+
+def entry_point() -> NoReturn:
+    leave(main())
+
+
+def leave(status: int) -> NoReturn:
+    """End the process. A rank skips the teardown of Paddle's groups, lest a crash there fail a finished run."""
+    if int(os.environ.get("PADDLE_TRAINERS_NUM", 1)) == 1:
+        sys.exit(status)
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)

@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser, **defaults: Any) -> None:
     parser.set_defaults(**usual | {"data_config": None, "set": [], "logging_level": "INFO"} | defaults)
 
     def add(group: Any, flag: str, text: str, kind: Any = str, metavar: str | None = None, **options: Any) -> None:
-        shown = "" if parser.get_default(flag[2:]) in (None, []) else " (default: %(default)s)"
+        shown = "" if parser.get_default(flag[2:]) in (None, [], ()) else " (default: %(default)s)"
         group.add_argument(flag, type=kind, metavar=metavar, help=text + shown, **options)
 
     what = parser.add_argument_group("what to train")
@@ -45,8 +45,11 @@ def add_arguments(parser: argparse.ArgumentParser, **defaults: Any) -> None:
         action="extend",
         nargs="+",
     )
-    add(what, "--init_model", "first weights: DeepMind's .npz or HelixFold's .pdparams", optional_path, "FILE")
-    add(what, "--resume", "not implemented yet", metavar="PATH", nargs="?", const="")
+    add(what, "--init_model", "first weights: a .npz, a .pdparams or a checkpoint", optional_path, "FILE")
+    what.add_argument("--init_from_ema", action="store_true", help="take a checkpoint's EMA as --init_model")
+    what.add_argument("--skip_misshapen", action="store_true", help="initialise what --init_model has in another shape")
+    add(what, "--resume", "go on from this checkpoint, or --model_dir's newest", metavar="PATH", nargs="?", const="")
+    add(what, "--reset", "with --resume PATH, start these afresh", nargs="+", choices=("optimizer", "schedule", "step"))
     add(what, "--max_samples", "use only the first N chains of each set", at_least(1), "N")
     add(what, "--seed", "fixes the whole run; drawn and logged if absent", int, "N")
     what.add_argument("--only_test", action="store_true", help="evaluate once, at --start_step, and train nothing")
@@ -56,6 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser, **defaults: Any) -> None:
     end = length.add_mutually_exclusive_group()
     add(end, "--train_step", "stop before this step", at_least(0), "N")
     add(end, "--train_epochs", "or after this many passes over the training clusters", positive_number, "X")
+    add(length, "--max_minutes", "save and stop after this much time", positive_number, "X")
     add(length, "--batch_size", "examples a step for each data-parallel replica", at_least(1), "N")
     add(length, "--gradient_merge_k_steps", "multiplies --batch_size", at_least(1), "K")
 
@@ -71,11 +75,14 @@ def add_arguments(parser: argparse.ArgumentParser, **defaults: Any) -> None:
     how.add_argument("--distributed", action="store_true", help="optional: the launcher's ranks are found anyway")
 
     output = parser.add_argument_group("output (an interval of 0 turns it off)")
-    add(output, "--model_dir", "for step_<n>.pdparams", path, "DIR")
+    add(output, "--model_dir", "for the checkpoints", path, "DIR")
     add(output, "--log_dir", "for metrics.jsonl, TensorBoard and predicted structures", path, "DIR")
     add(output, "--log_step", "steps between TensorBoard points", at_least(0), "N")
     add(output, "--eval_step", "steps between evaluations; the last step has one too", at_least(0), "N")
     add(output, "--save_step", "steps between saves; the last step has one too", at_least(0), "N")
+    add(output, "--keep_last", "remove all but the newest N checkpoints, and the best", at_least(1), "N")
+    add(output, "--keep_best", "save and keep the best step by, say, valid/lddt_ca/max", metavar="SPLIT/KEY/GOAL")
+    output.add_argument("--supersede", action="store_true", help="move another run in --model_dir to a subfolder")
     add(output, "--logging_level", "of the console", str.upper, choices=_LEVELS)
 
     idle = parser.add_argument_group("accepted from HelixFold, without effect")
@@ -88,11 +95,6 @@ def run(args: argparse.Namespace) -> None:
     start_logging(args.logging_level)
     if args.data_config is None:
         raise UserError("--data_config is required. To train without data of your own, run `alphafold-paddle demo`")
-    if args.resume is not None:
-        raise UserError(
-            "--resume is not implemented yet. To go on from saved weights, with fresh Adam and EMA state, "
-            "give --init_model step_<n>.pdparams --start_step <n + 1>"
-        )
     job = read_job(Flags(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Flags)}))
     for name, reason in _WITHOUT_EFFECT.items():
         if getattr(args, name):

@@ -12,6 +12,10 @@ class Flags:
     model_name: str = "initial"
     set: Sequence[str] = ()
     init_model: Path | None = None
+    init_from_ema: bool = False
+    skip_misshapen: bool = False
+    resume: str | None = None  # a path, or empty for the newest checkpoint in `model_dir`
+    reset: Sequence[str] = ()  # what not to take from the checkpoint: optimizer, schedule, step
     max_samples: int | None = None
     only_test: bool = False
     seed: int | None = None
@@ -19,6 +23,7 @@ class Flags:
     start_step: int = 0
     train_step: int = 1000
     train_epochs: float | None = None  # takes the place of `train_step`
+    max_minutes: float | None = None
     batch_size: int = 1
     gradient_merge_k_steps: int = 1
 
@@ -36,6 +41,9 @@ class Flags:
     log_step: int = 20
     eval_step: int = 200
     save_step: int = 200
+    keep_last: int | None = None
+    keep_best: str | None = None  # split/key/min or split/key/max
+    supersede: bool = False  # set another run's checkpoints aside, and do not refuse their folder
 
     @property
     def local_batch(self) -> int:

@@ -1,5 +1,6 @@
 """Which chains a data config names, and where their files are. Only the lists are read here."""
 
+import hashlib
 import itertools
 import os
 from dataclasses import dataclass, field
@@ -36,6 +37,12 @@ class Source:
 
     def describe_dropped(self) -> list[str]:
         return [f"{len(names)} {reason} ({listing(names)})" for reason, names in self.dropped.items()]
+
+    def fingerprint(self) -> str:
+        """Of the names, their clusters and the filters; not of the files' contents, nor of where they lie."""
+        names = [[entry.name for entry in members] for members in self.clusters]
+        digest = hashlib.sha256(repr((names, self.distillation)).encode()).hexdigest()
+        return f"{sum(map(len, names))} chains, {digest[:16]}"
 
     def __str__(self) -> str:
         return f"{self.name} {sum(map(len, self.clusters))} chains in {len(self.clusters)} clusters"

@@ -7,11 +7,12 @@ import signal
 import threading
 from collections import deque
 from collections.abc import Generator, Iterable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
 from alphafold_paddle.data.examples import Example, ExampleMaker
 from alphafold_paddle.errors import UserError
+from alphafold_paddle.signals import STOP_SIGNALS
 
 _AHEAD = 2  # examples in flight for each worker
 _maker: ExampleMaker  # a worker's own copy
@@ -27,23 +28,36 @@ def load_examples(
     # Not forked: a fork would inherit the trainer's CUDA context, threads and sockets.
     context = multiprocessing.get_context("spawn")
     pool = ProcessPoolExecutor(num_workers, context, initializer=_start_worker, initargs=(maker,))
+    others, broken = set(multiprocessing.active_children()), False
     try:
-        submitted = (pool.submit(_make, step, slot) for step, slot in places)
+        submitted = (_submit(pool, step, slot) for step, slot in places)
         pending = deque(itertools.islice(submitted, _AHEAD * num_workers))
         while pending:
             example = pending.popleft().result()
             pending.extend(itertools.islice(submitted, 1))
             yield example
     except BrokenProcessPool as error:
+        broken = True
         raise UserError("a data worker was killed; if memory ran out, lower --num_workers") from error
     finally:
+        if broken:  # the pool would ask the others to end with a signal that they ignore
+            for worker in set(multiprocessing.active_children()) - others:
+                worker.kill()
         pool.shutdown(cancel_futures=True)
+
+
+def _submit(pool: ProcessPoolExecutor, step: int, slot: int) -> Future[Example]:
+    """A worker that this starts inherits the blocked signals: stopping is the trainer's to handle."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        return pool.submit(_make, step, slot)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _start_worker(maker: ExampleMaker) -> None:
     global _maker
     _maker = maker
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the trainer's to handle
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 
 

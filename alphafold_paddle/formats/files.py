@@ -48,3 +48,12 @@ def replacing(path: Path, what: str) -> Iterator[io.BufferedWriter]:
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    """Wait until a file's contents, or a folder's list of names, are on disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,6 +1,6 @@
 """Predicting and scoring the validation and test chains, with the live weights and with their average."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,6 +32,7 @@ _KEY = Key(0).at("evaluation")
 class Evaluator:
     job: Job
     trainer: Trainer
+    check_stop: Callable[[], None] = lambda: None  # all ranks call it together, between chains
 
     def __call__(self, step: int) -> Iterator[EvaluationResult]:
         yield from self._all_sets(step, "")
@@ -51,7 +52,11 @@ class Evaluator:
     def _one_set(self, source: Source, folder: Path, write_truth: bool) -> list[ChainResult]:
         """The first chain of each cluster. They are dealt to the replicas, whose ranks work on one together."""
         mesh, entries = self.trainer.mesh, list(dict.fromkeys(members[0] for members in source.clusters))
-        mine = [self._one_chain(entry, folder, write_truth) for entry in entries[mesh.dp.rank :: mesh.dp.size]]
+        mine = []
+        for first in range(0, len(entries), mesh.dp.size):
+            self.check_stop()
+            if first + mesh.dp.rank < len(entries):
+                mine.append(self._one_chain(entries[first + mesh.dp.rank], folder, write_truth))
         dealt = [replica[0] for replica in mesh.by_replica(mesh.world.all_gather_objects(mine))]
         return [dealt[index % mesh.dp.size][index // mesh.dp.size] for index in range(len(entries))]
 

@@ -8,9 +8,11 @@ import itertools
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
+from alphafold_paddle.arrays import Array, Arrays
 from ppfleetx_ext.gradients import FlatGradient, split_axes
 
 ALIGNMENT = 64  # elements; GPU kernels load aligned vectors. The gaps hold zeros.
@@ -19,9 +21,12 @@ ALIGNMENT = 64  # elements; GPU kernels load aligned vectors. The gaps hold zero
 class FlatParameters:
     def __init__(self, model: paddle.nn.Layer) -> None:
         # Sorted, so that the parameters whose gradients the same groups sum lie together.
-        parameters = sorted(model.parameters(), key=split_axes)
+        named = dict(sorted(model.named_parameters(), key=lambda item: split_axes(item[1])))
+        parameters = list(named.values())
         sizes = [math.ceil(math.prod(p.shape) / ALIGNMENT) * ALIGNMENT for p in parameters]
         starts = list(itertools.accumulate(sizes, initial=0))
+        self.shapes = {name: list(parameter.shape) for name, parameter in named.items()}
+        self._starts = dict(zip(named, starts, strict=False))
         self.values, gradient = paddle.zeros([starts[-1]]), paddle.zeros([starts[-1]])
 
         for parameter, start in zip(parameters, starts, strict=False):
@@ -37,6 +42,19 @@ class FlatParameters:
             start += size
         # Backward passes add into it. Clear it with `zero_`: `clear_gradients` would detach the views.
         self.gradient = FlatGradient(gradient, runs)
+
+    def unpack(self, buffer: Array) -> Arrays:
+        """Each parameter's view of a copy of a flat buffer."""
+        return {
+            name: buffer[self._starts[name] :][: math.prod(shape)].reshape(shape) for name, shape in self.shapes.items()
+        }
+
+    def fill(self, buffer: Tensor, values: Arrays) -> None:
+        """Set a flat buffer, in place."""
+        views = self.unpack(whole := np.zeros(buffer.shape, np.float32))
+        for name, view in views.items():
+            view[...] = values[name]
+        paddle.assign(paddle.to_tensor(whole), buffer)
 
 
 def _view(buffer: Tensor, start: int, shape: Sequence[int]) -> Tensor:

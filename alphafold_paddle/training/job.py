@@ -12,7 +12,8 @@ from alphafold_paddle.config.model import POSITION_KEY, load_model_config
 from alphafold_paddle.config.train import load_train_config
 from alphafold_paddle.config.tree import parse_overrides
 from alphafold_paddle.data.dataset import Dataset, open_dataset
-from alphafold_paddle.errors import UserError
+from alphafold_paddle.errors import UserError, listing
+from alphafold_paddle.training.results import SCORES
 
 logger = logging.getLogger(__name__)
 
@@ -44,9 +45,9 @@ def read_job(flags: Flags) -> Job:
     with problems:
         max_eval_size = _max_eval_size()
     with problems:
-        if flags.init_model is not None and not flags.init_model.is_file():
-            raise UserError(f"--init_model: there is no file {flags.init_model}")
+        _check_starting_point(flags)
     problems.report()
+    _check_metric(flags, dataset, has_ema=train.ema.decay > 0)
 
     if flags.bp_degree == 2 and config[POSITION_KEY] != "end":
         logger.warning(
@@ -69,6 +70,28 @@ def _read_dataset(flags: Flags) -> Dataset:
     elif config.train is None:
         raise UserError(f"{flags.data_config} has no 'train' set")
     return open_dataset(config, flags.max_samples)
+
+
+def _check_starting_point(flags: Flags) -> None:
+    # With --resume the weights are needed only if there turns out to be no checkpoint.
+    if flags.init_model is not None and flags.resume is None and not flags.init_model.exists():
+        raise UserError(f"--init_model: there is no file {flags.init_model}")
+    if (flags.init_from_ema or flags.skip_misshapen) and flags.init_model is None:
+        raise UserError("--init_from_ema and --skip_misshapen need --init_model")
+    if flags.reset and not flags.resume:
+        raise UserError("--reset needs --resume PATH: with the newest checkpoint, each restart would reset again")
+
+
+def _check_metric(flags: Flags, dataset: Dataset, has_ema: bool) -> None:
+    if flags.keep_best is None:
+        return
+    weights = ("", "-ema") if has_ema else ("",)
+    splits = [f"valid{w}" for w in weights if dataset.valid] + [f"test{w}-{n}" for w in weights for n in dataset.test]
+    known = [f"{split}/{key}/{goal}" for split in splits for key in SCORES for goal in ("max", "min")]
+    if not (known and flags.eval_step and flags.save_step):
+        raise UserError("--keep_best needs a validation or test set, and evaluation and saving turned on")
+    if flags.keep_best not in known:
+        raise UserError(f"--keep_best {flags.keep_best} is not one of {listing(known)}")
 
 
 def _max_eval_size() -> int:

@@ -30,6 +30,12 @@ class Optimizer:
         self.average = weights.clone() if train.ema.decay else None
         self.updates = 0  # not the step's number: a skipped step makes none
 
+    @property
+    def buffers(self) -> dict[str, Tensor]:
+        """All of the state, under the names of a checkpoint's files."""
+        buffers = {"weights": self.weights, "adam_first": self.first_moment, "adam_second": self.second_moment}
+        return buffers if self.average is None else buffers | {"ema": self.average}
+
     def update(self, gradient: Tensor, gradient_scale: float, lr: float) -> None:
         adam, ema = self.train.optimizer, self.train.ema
         # The ramp lets a short run forget its random first weights.

@@ -6,6 +6,8 @@ from statistics import fmean
 
 from alphafold_paddle.data.examples import Rejection
 
+SCORES = ("lddt_ca",)
+
 
 @dataclass(frozen=True)
 class ExampleResult:
@@ -50,5 +52,5 @@ class EvaluationResult:
     def summary(self) -> dict[str, float]:
         """The counts, and each score's unweighted mean."""
         scored = [chain.scores for chain in self.chains if chain.skipped_because is None]
-        lddt_ca = fmean(scores["lddt_ca"] for scores in scored) if scored else math.nan
-        return {"sample_num": len(scored), "skipped": len(self.chains) - len(scored), "lddt_ca": lddt_ca}
+        means = {key: fmean(scores[key] for scores in scored) if scored else math.nan for key in SCORES}
+        return {"sample_num": len(scored), "skipped": len(self.chains) - len(scored), **means}

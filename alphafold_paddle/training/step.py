@@ -20,7 +20,7 @@ from alphafold_paddle.ops.plain import Ops
 from alphafold_paddle.randomness import Key
 from alphafold_paddle.training.faults import require_same_chain
 from alphafold_paddle.training.flat import FlatParameters
-from alphafold_paddle.training.optimizer import Optimizer, learning_rate
+from alphafold_paddle.training.optimizer import Optimizer
 from alphafold_paddle.training.results import ExampleResult, StepResult
 from alphafold_paddle.training.stopwatch import Stopwatch
 from ppfleetx_ext import bp, dap, dp
@@ -52,7 +52,7 @@ class Trainer:
         # The step's gradient. To be clipped alone, an example's must first go through a buffer of its own.
         self.gradient = paddle.zeros_like(self.flat.values) if self.clips_each else self.flat.gradient.buffer
 
-    def step(self, step: int, examples: Iterator[Example], count: int) -> StepResult:
+    def step(self, step: int, examples: Iterator[Example], count: int, lr: float) -> StepResult:
         """Take this replica's `count` examples, and update the weights unless anything is not finite."""
         watch, limit = Stopwatch(), self.train.optimizer.grad_clip
         self.gradient.zero_()
@@ -63,7 +63,6 @@ class Trainer:
         results, grad_norm = self._share_results(pending)
         watch.lap("gradsync")
 
-        lr = learning_rate(self.train.optimizer, step)
         sound = math.isfinite(grad_norm) and all(result.finite for result in results)
         if sound:
             clipping = limit / grad_norm if not self.clips_each and 0 < limit < grad_norm else 1.0

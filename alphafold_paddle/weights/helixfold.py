@@ -12,7 +12,7 @@ from alphafold_paddle.config.tree import Tree, read_json, require
 from alphafold_paddle.errors import reading
 from alphafold_paddle.formats.files import replacing
 from alphafold_paddle.formats.pickles import read_pickle, write_pickle
-from alphafold_paddle.weights.layout import FileLayout, Shapes, Slot, WeightsFile, as_float32, path_of
+from alphafold_paddle.weights.layout import FileLayout, Shapes, Slot, WeightsFile, as_float32, check_fit, path_of
 
 RECORD_VERSION = 1
 
@@ -34,6 +34,17 @@ def pdparams_layout(shapes: Shapes, fused: bool) -> FileLayout:
                 continue
         layout[f"{prefix}.{_LEAVES.get(leaf, leaf)}"] = Slot((name,))
     return layout
+
+
+def to_unfused(values: Arrays) -> Arrays:
+    """From our names to HelixFold's unfused ones, which checkpoints use too."""
+    layout = pdparams_layout({name: value.shape for name, value in values.items()}, fused=False)
+    return {key: slot.pack(values) for key, slot in layout.items()}
+
+
+def from_unfused(path: Path, arrays: Arrays, shapes: Shapes) -> Arrays:
+    check_fit(path, arrays, layout := pdparams_layout(shapes, fused=False), shapes)
+    return {name: value for key, slot in layout.items() for name, value in slot.unpack(arrays[key])}
 
 
 def read_pdparams(path: Path) -> WeightsFile:

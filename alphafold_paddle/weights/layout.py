@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from alphafold_paddle.arrays import Array, Arrays
+from alphafold_paddle.errors import UserError, listing
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -60,3 +62,18 @@ def as_float32(key: str, array: object) -> Array:
     if not np.isfinite(array).all():
         raise ValueError(f"{key} holds values that are not finite")
     return array.astype(np.float32, copy=False)
+
+
+def check_fit(path: Path, arrays: Arrays, layout: FileLayout, shapes: Shapes) -> None:
+    wanted = {key: slot.shape(shapes) for key, slot in layout.items()}
+    faults = {
+        "missing": [key for key in wanted if key not in arrays],
+        "extra": [key for key in arrays if key not in wanted],
+        "misshapen": [
+            f"{key} is {list(arrays[key].shape)}, not {shape}"
+            for key, shape in wanted.items()
+            if key in arrays and list(arrays[key].shape) != shape
+        ],
+    }
+    if lines := [f"\n  {len(keys)} {fault}: {listing(keys, 5)}" for fault, keys in faults.items() if keys]:
+        raise UserError(f"{path} does not fit the model:{''.join(lines)}")

@@ -1,5 +1,6 @@
 """Giving a model its weights, from a file or from a seed, and saving them."""
 
+import functools
 import logging
 from pathlib import Path
 
@@ -8,22 +9,36 @@ from paddle import Tensor
 
 from alphafold_paddle.arrays import Arrays
 from alphafold_paddle.config.model import same_network
-from alphafold_paddle.errors import UserError, listing
-from alphafold_paddle.model.alphafold import OPTIONAL_HEADS, AlphaFold, build_head
+from alphafold_paddle.errors import UserError
+from alphafold_paddle.model.alphafold import OPTIONAL_HEADS, AlphaFold
 from alphafold_paddle.model.layers import initial_values
+from alphafold_paddle.weights.checkpoint import read_tensors, verify
 from alphafold_paddle.weights.deepmind import read_npz
-from alphafold_paddle.weights.helixfold import read_pdparams, write_pdparams
-from alphafold_paddle.weights.layout import FileLayout, Shapes, WeightsFile
+from alphafold_paddle.weights.helixfold import pdparams_layout, read_pdparams, write_pdparams
+from alphafold_paddle.weights.layout import WeightsFile, check_fit
 
 logger = logging.getLogger(__name__)
 
 _READERS = {".npz": read_npz, ".pdparams": read_pdparams}
 
 
-def read_weights(path: Path) -> WeightsFile:
+def read_weights(path: Path, ema: bool = False) -> WeightsFile:
+    """A `.npz`, a `.pdparams`, or the live or averaged weights of a checkpoint."""
+    if path.is_dir():
+        return _read_checkpoint(path, "ema" if ema else "weights")
+    if ema:
+        raise UserError(f"{path} holds no EMA: only a checkpoint's folder does")
     if path.suffix not in _READERS:
-        raise UserError(f"{path}: weights must be a DeepMind .npz or a HelixFold .pdparams")
+        raise UserError(f"{path}: weights must be a DeepMind .npz, a HelixFold .pdparams or a checkpoint's folder")
     return _READERS[path.suffix](path)
+
+
+def _read_checkpoint(folder: Path, name: str) -> WeightsFile:
+    state = verify(folder)
+    if f"{name}.safetensors" not in state["files"]:
+        raise UserError(f"{folder} holds no EMA: its run had train.ema.decay 0")
+    position = state["model_config"]["model"]["global_config"]["outer_product_mean_position"]
+    return WeightsFile(read_tensors(folder, name), functools.partial(pdparams_layout, fused=False), position)
 
 
 def assign(model: AlphaFold, values: Arrays) -> None:
@@ -35,9 +50,11 @@ def initialize(model: AlphaFold, seed: int) -> None:
     assign(model, _fresh(model, dict(model.named_parameters()), seed))
 
 
-def load_weights(model: AlphaFold, path: Path, seed: int = 0) -> None:
+def load_weights(
+    model: AlphaFold, path: Path, seed: int = 0, *, ema: bool = False, skip_misshapen: bool = False
+) -> None:
     """The file must hold exactly the model's parameters, but for the optional heads, which are listed."""
-    file, parameters = read_weights(path), dict(model.named_parameters())
+    file, parameters = read_weights(path, ema), dict(model.named_parameters())
     shapes = {name: parameter.shape for name, parameter in parameters.items()}
     layout, arrays = file.layout(shapes), dict(file.arrays)
     new: dict[str, Tensor] = {}
@@ -51,7 +68,13 @@ def load_weights(model: AlphaFold, path: Path, seed: int = 0) -> None:
         elif ours and not theirs:
             notes.append(f"Initialised, as {path} has no {head} head: {', '.join(ours)}")
             new |= {name: parameters[name] for key in ours for name in layout.pop(key).names}
-    _check(path, arrays, layout, shapes)
+    if skip_misshapen:
+        keys = [key for key, slot in layout.items() if key in arrays and list(arrays[key].shape) != slot.shape(shapes)]
+        notes += [f"Initialised, as {path} has them in another shape: {', '.join(keys)}"] * bool(keys)
+        for key in keys:
+            del arrays[key]
+            new |= {name: parameters[name] for name in layout.pop(key).names}
+    check_fit(path, arrays, layout, shapes)
 
     loaded = {name: value for key, slot in layout.items() for name, value in slot.unpack(arrays[key])}
     assign(model, loaded | _fresh(model, new, seed))
@@ -64,30 +87,23 @@ def load_weights(model: AlphaFold, path: Path, seed: int = 0) -> None:
         logger.warning(note)
 
 
-def save_weights(model: AlphaFold, path: Path, step: int | None = None) -> None:
-    """Write a `.pdparams`. HelixFold expects all six heads, so those that the model lacks go in untrained."""
+def save_weights(model: AlphaFold, path: Path, step: int | None = None, values: Arrays | None = None) -> None:
+    """Write a `.pdparams`. HelixFold expects all six heads, so those that the model lacks go in untrained.
+
+    `values` take the place of the model's parameters; with them, Paddle is not called, so any thread may save.
+    """
     # Cloned, since `numpy` would copy the whole flat buffer behind each parameter.
-    values = {name: parameter.detach().clone().numpy() for name, parameter in model.named_parameters()}
-    for head in OPTIONAL_HEADS:
-        if head not in model.heads:
-            values |= _fresh(model, dict(build_head(head, model.config).named_parameters(f"{head}_head")), 0)
+    values = dict(values or {name: p.detach().clone().numpy() for name, p in model.named_parameters()})
+    trunk, heads = model.config.model.embeddings_and_evoformer, model.config.model.heads
+    sizes = {
+        "experimentally_resolved": (trunk.seq_channel, 37),
+        "predicted_aligned_error": (trunk.pair_channel, heads.predicted_aligned_error.num_bins),
+    }
+    for head in (head for head in OPTIONAL_HEADS if head not in model.heads):
+        values[f"{head}_head.logits.weights"] = np.zeros(sizes[head], np.float32)
+        values[f"{head}_head.logits.bias"] = np.zeros(sizes[head][1], np.float32)
     write_pdparams(path, values, model.config, step)
 
 
 def _fresh(model: AlphaFold, parameters: dict[str, Tensor], seed: int) -> Arrays:
     return initial_values(parameters, seed, model.config.model.global_config.zero_init)
-
-
-def _check(path: Path, arrays: Arrays, layout: FileLayout, shapes: Shapes) -> None:
-    wanted = {key: slot.shape(shapes) for key, slot in layout.items()}
-    faults = {
-        "missing": [key for key in wanted if key not in arrays],
-        "extra": [key for key in arrays if key not in wanted],
-        "misshapen": [
-            f"{key} is {list(arrays[key].shape)}, not {shape}"
-            for key, shape in wanted.items()
-            if key in arrays and list(arrays[key].shape) != shape
-        ],
-    }
-    if lines := [f"\n  {len(keys)} {fault}: {listing(keys, 5)}" for fault, keys in faults.items() if keys]:
-        raise UserError(f"{path} does not fit the model:{''.join(lines)}")

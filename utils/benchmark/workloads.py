@@ -76,10 +76,10 @@ def step(
     )
     model = AlphaFold(config)
     initialize(model, seed=0)
-    train = load_train_config(None, {"optimizer.lr": 1e-4, "optimizer.warmup_steps": 0})
+    train = load_train_config(None)
     trainer, steps = Trainer(model, train, ops, Mesh(), seed=0), itertools.count()
     example = _random_example(config, n_res, n_seq + n_extra, n_templ, recycles)
-    return lambda: trainer.step(next(steps), iter([example]), 1).terms["loss"]
+    return lambda: trainer.step(next(steps), iter([example]), 1, lr=1e-4).terms["loss"]
 
 
 def _random_example(config: ConfigDict, n_res: int, depth: int, n_templ: int, recycles: int) -> Example:

@@ -8,7 +8,7 @@ from alphafold_paddle.terminal import console
 from alphafold_paddle.training.loggers.base import Logger, Loggers
 from alphafold_paddle.training.loggers.lines import LogLines
 from alphafold_paddle.training.loggers.metrics_file import MetricsFile
-from alphafold_paddle.training.loggers.progress import ProgressBar
+from alphafold_paddle.training.loggers.progress_bar import ProgressBar
 from alphafold_paddle.training.loggers.tensorboard import TensorBoard
 from ppfleetx_ext.scg import Mesh
 
@@ -26,7 +26,7 @@ def open_loggers(flags: Flags, mesh: Mesh, steps: range | None) -> Iterator[Logg
 
         if mesh.world.rank == 0:
             add(MetricsFile(flags.log_dir / "metrics.jsonl"))
-            if steps:
+            if steps is not None:
                 add(TensorBoard(flags.log_dir / "tensorboard_log_dir", flags.log_step, steps))
         if steps and mesh.world.rank == 0 and console.is_terminal:
             add(ProgressBar(steps))

@@ -22,12 +22,12 @@ class TensorBoard(Logger):
     """Training scalars are means over the steps since the last were written."""
 
     def __init__(self, folder: Path, every: int, steps: range) -> None:
-        self.folder, self.every, self.last_step = folder, every, steps[-1]
+        self.folder, self.every, self.last_step = folder, every, steps.stop - 1
         self.window, self.writer = Means(), None
         with self._giving_up_on_error():
             folder.mkdir(parents=True, exist_ok=True)
             # Not SummaryWriter: if its thread dies on a full disk, its queue fills and blocks the trainer.
-            self.writer = EventsWriter(str(folder.absolute() / "events"))
+            self.writer = EventsWriter(str(folder.absolute() / "events"), f".{time.time_ns()}")
 
     def step(self, result: StepResult) -> None:
         size = len(result.examples)

@@ -1,0 +1,132 @@
+"""Where a run starts: afresh, or from a checkpoint whose settings still fit."""
+
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from alphafold_paddle.config.flags import Flags
+from alphafold_paddle.config.model import POSITION_KEY, build_model_config, same_network
+from alphafold_paddle.config.tree import Tree, leaves
+from alphafold_paddle.errors import UserError, listing
+from alphafold_paddle.training.checkpoints.shelf import Shelf
+from alphafold_paddle.training.job import Job
+from alphafold_paddle.training.progress import Progress
+from alphafold_paddle.training.record import describe
+from alphafold_paddle.training.step import Trainer
+from alphafold_paddle.weights.checkpoint import read_tensors, verify
+from alphafold_paddle.weights.helixfold import from_unfused
+
+logger = logging.getLogger(__name__)
+
+_COMPARED = ("model_config", "train_config", "dataset", "execution")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A verified checkpoint."""
+
+    path: Path
+    state: Tree
+
+    @property
+    def seed(self) -> int:
+        return int(self.state["seed"])
+
+
+def find_origin(flags: Flags) -> Origin | None:
+    if flags.resume is None:
+        return None
+    path = Path(flags.resume).expanduser() if flags.resume else flags.model_dir
+    if flags.resume and not path.is_dir():
+        hint = "; bare weights go to --init_model" if path.is_file() else ""
+        raise UserError(f"--resume: {path} is not a checkpoint's folder{hint}")
+    if flags.resume and not Shelf(path).contents():
+        return Origin(path, verify(path))
+    if found := Shelf(path).newest_sound():
+        return Origin(*found)
+    if flags.resume:
+        raise UserError(f"--resume: {path} holds no checkpoint")
+    logger.info(f"--resume: {path} holds no checkpoint, so the run starts afresh")
+    return None
+
+
+def keep_global_batch(job: Job, origin: Origin, replicas: int) -> Job:
+    """On another number of replicas, gradient merge makes up the difference if it can."""
+    flags, saved = job.flags, origin.state["global_batch"]
+    if replicas * flags.local_batch == saved:
+        return job
+    merge, rest = divmod(saved, replicas * flags.batch_size)
+    if replicas != origin.state["replicas"] and not rest:
+        logger.warning(f"Using gradient merge {merge}, to keep the checkpoint's global batch of {saved}")
+        return replace(job, flags=replace(flags, gradient_merge_k_steps=merge))
+    now = replicas * flags.local_batch
+    logger.warning(f"The global batch changes from {saved} to {now}, and with it the order of the examples")
+    return job
+
+
+def restore(job: Job, trainer: Trainer, origin: Origin) -> Progress:
+    """Give the trainer the checkpoint's buffers, but for what `--reset` leaves out."""
+    flags, optimizer, state = job.flags, trainer.optimizer, origin.state
+    _compare_settings(job, trainer, origin)
+    wanted = ["weights"] if "optimizer" in flags.reset else ["weights", "adam_first", "adam_second"]
+    for name, buffer in optimizer.buffers.items():
+        if name in wanted or name == "ema":
+            source = name if f"{name}.safetensors" in state["files"] else "weights"  # an EMA that was off starts now
+            arrays = from_unfused(origin.path, read_tensors(origin.path, source), trainer.flat.shapes)
+            trainer.flat.fill(buffer, arrays)
+    if "optimizer" not in flags.reset:
+        optimizer.updates = state["updates"]
+
+    progress = saved = Progress(**state["progress"])
+    if "step" in flags.reset:
+        progress = Progress(step=flags.start_step - 1)
+    # The schedule stands where the checkpoint left it, or at its beginning.
+    position = 0 if "schedule" in flags.reset else saved.step + 1 + saved.schedule_offset
+    progress.schedule_offset = position - (progress.step + 1)
+    if progress.best_metric != flags.keep_best:
+        progress.best_step = progress.best_score = None
+    return progress
+
+
+def _compare_settings(job: Job, trainer: Trainer, origin: Origin) -> None:
+    """List what has changed. Parameters that no longer fit are refused when they are read."""
+    saved = dict(origin.state)
+    # Through today's defaults, so that a key which a later release adds is no change.
+    saved["model_config"] = build_model_config(saved["model_config"], str(origin.path)).to_dict()
+    before, after = (dict(leaves({key: x[key] for key in _COMPARED})) for x in (saved, describe(job, trainer)))
+    position = before[f"model_config.{POSITION_KEY}"]
+    if not same_network(position, job.config[POSITION_KEY]):
+        raise UserError(
+            f"--resume: {origin.path} has outer_product_mean_position {position!r}, and this run has "
+            f"{job.config[POSITION_KEY]!r}, which is another network. Give --set {POSITION_KEY}={position}, "
+            "or take the weights alone with --init_model"
+        )
+    if job.flags.seed not in (None, origin.seed) and "step" not in job.flags.reset:
+        logger.warning(f"--seed {job.flags.seed} is ignored: the run goes on with its own seed, {origin.seed}")
+    changes = [
+        f"{key}: {before.get(key)} -> {after.get(key)}" for key in before | after if before.get(key) != after.get(key)
+    ]
+    if changes:
+        logger.warning(f"Changed since {origin.path}: {listing(changes, 40)}")
+
+
+def make_room(flags: Flags, origin: Origin | None, first_step: int) -> None:
+    """Refuse a folder that holds another run, and set aside this run's own later steps."""
+    shelf = Shelf(flags.model_dir)
+    source = origin.path if origin else flags.init_model
+    own = source is not None and source.resolve().parent == shelf.folder.resolve() and first_step > 0
+    # HelixFold's restart from step 0 cannot be told from a fresh run but by the name of its weights.
+    own = own or (origin is None and source is not None and source.resolve() == shelf.weights(0).resolve())
+    contents = shelf.contents()
+    if contents and not (own or flags.supersede):
+        raise UserError(
+            f"--model_dir {shelf.folder} holds another run ({listing((f'step_{step}' for step in contents), 3)}). "
+            "Give --resume to go on with it, or choose another folder"
+        )
+    shelf.sweep()
+    # HelixFold's restart takes step n again, from step_n.pdparams: that file stays, so that the command still works.
+    shelf.set_aside(
+        step
+        for step, paths in contents.items()
+        if step >= first_step and not (own and source and source.resolve() in map(Path.resolve, paths))
+    )

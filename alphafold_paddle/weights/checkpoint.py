@@ -1,0 +1,106 @@
+"""A checkpoint on disk: a folder with a safetensors file for each flat buffer, and `state.json`.
+
+Tensors go by HelixFold's unfused names, which depend on no layout and on none of our classes. `state.json` holds
+the files' checksums and its own, and the folder gets its name only when all of it is on disk.
+"""
+
+import hashlib
+import json
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import safetensors.numpy
+
+from alphafold_paddle.arrays import Arrays
+from alphafold_paddle.config.tree import Tree
+from alphafold_paddle.errors import UserError, reading, writing
+from alphafold_paddle.formats.files import sync
+
+FORMAT_VERSION = 1
+STATE_FILE = "state.json"
+
+
+class Damaged(UserError):
+    """A checkpoint that is not what was written."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    state: Tree
+    tensors: dict[str, Arrays]  # `weights`, `adam_first`, `adam_second` and, if there is one, `ema`
+
+
+def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
+    """`folder` must not exist. Whatever fails, it either does not exist afterwards or is whole."""
+    partial = folder.with_name(f".{folder.name}.{os.getpid()}.partial")
+    with writing(folder, "the checkpoint"):
+        try:
+            partial.mkdir(parents=True, exist_ok=True)
+            checksums = {}
+            for name, arrays in checkpoint.tensors.items():
+                _write_tensors(path := partial / f"{name}.safetensors", arrays)
+                checksums[path.name] = _file_checksum(path)
+            state = {"format_version": FORMAT_VERSION, **checkpoint.state, "files": checksums}
+            (partial / STATE_FILE).write_text(json.dumps(state | {"checksum": _state_checksum(state)}, indent=1))
+            for path in (*partial.iterdir(), partial):
+                sync(path)
+            partial.rename(folder)
+            sync(folder.parent)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+
+def read_state(folder: Path) -> Tree:
+    """The checked contents of `state.json`."""
+    try:
+        state = json.loads((folder / STATE_FILE).read_bytes())
+        sound = state.pop("checksum") == _state_checksum(state)
+    except PermissionError as error:
+        raise UserError(f"cannot read the checkpoint {folder}: {error.strerror}") from error
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise Damaged(f"the checkpoint {folder} is damaged: its {STATE_FILE} is missing or unreadable") from error
+    if not sound:
+        raise Damaged(f"the checkpoint {folder} is damaged: {STATE_FILE} does not match its checksum")
+    if state["format_version"] != FORMAT_VERSION:
+        raise UserError(
+            f"the checkpoint {folder} has format_version {state['format_version']}, and this release reads "
+            f"{FORMAT_VERSION}: upgrade alphafold-paddle"
+        )
+    return dict(state)
+
+
+def verify(folder: Path) -> Tree:
+    """The state of a checkpoint all of whose files are as they were written."""
+    state = read_state(folder)
+    for name, checksum in state["files"].items():
+        path = folder / Path(name).name
+        with reading(path, "the checkpoint file"):
+            sound = path.is_file() and _file_checksum(path) == checksum
+        if not sound:
+            raise Damaged(f"the checkpoint {folder} is damaged: {name} is missing or does not match its checksum")
+    return state
+
+
+def read_tensors(folder: Path, name: str) -> Arrays:
+    """One buffer of a checkpoint that has been verified."""
+    with reading(path := folder / f"{name}.safetensors", "the checkpoint file"):
+        return safetensors.numpy.load_file(path)
+
+
+def _write_tensors(path: Path, arrays: Arrays) -> None:
+    # Not `save_file`, whose errors do not say that the disk is full, and whose files only their owner can read.
+    path.write_bytes(safetensors.numpy.save(arrays))
+
+
+def _file_checksum(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(2**24):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def _state_checksum(state: Tree) -> str:
+    return hashlib.sha256(json.dumps(state, sort_keys=True).encode()).hexdigest()

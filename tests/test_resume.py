@@ -1,0 +1,203 @@
+"""A run that is killed, stopped or moved to other ranks goes on as the same run."""
+
+import errno
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from reference import ROOT
+from runs import Run, scalars, settings, small_run, train_here, train_on_ranks
+
+import alphafold_paddle as afp
+from alphafold_paddle.cli.main import main
+from alphafold_paddle.weights import checkpoint
+from alphafold_paddle.weights.helixfold import to_unfused
+from alphafold_paddle.weights.loading import read_weights
+
+WARM = settings(train__optimizer__warmup_steps=3)
+
+
+@pytest.fixture
+def flags(small_weights, monkeypatch):
+    monkeypatch.setenv("MAX_EVAL_SIZE", "95")  # one validation chain, and no test chain
+    return [*small_run(small_weights), *WARM, "--save_step", 2, "--log_step", 1]
+
+
+@pytest.fixture
+def train(tmp_path, flags):
+    return lambda name, *more, status=0: train_here(tmp_path / name, [*flags, *more], status)
+
+
+def files_of(run, step):
+    """The checksums of the weights, Adam and the EMA."""
+    return checkpoint.verify(run.folder / f"step_{step}")["files"]
+
+
+def interrupt(folder, arguments, after_step, number):
+    """Start a run, signal its whole process group as the launcher does, and return how it ended."""
+    words = [sys.executable, ROOT / "train.py", "--log_dir", folder, "--model_dir", folder, *arguments]
+    environment = {key: value for key, value in os.environ.items() if key != "OMP_NUM_THREADS"}
+    with subprocess.Popen([*map(str, words)], env=environment, start_new_session=True) as process:
+        metrics = folder / "metrics.jsonl"
+        while not (metrics.exists() and f'"train", "step": {after_step},' in metrics.read_text()):
+            assert process.poll() is None
+            time.sleep(0.01)
+        os.killpg(process.pid, number)
+        return process.wait(120)
+
+
+@pytest.mark.parametrize("precision", [[], ["--precision", "bf16", "--amp_level", "O2"]], ids=["fp32", "bf16"])
+def test_a_killed_run_is_the_unbroken_run(precision, train, flags, tmp_path):
+    """Killed during the warm-up and after it, with a different number of workers each time."""
+    more = [*precision, "--train_step", 9, "--eval_step", 4]
+    whole = train("whole", *more)
+    for after_step, workers in ((1, 2), (5, 0)):
+        arguments = [*flags, *more, "--resume", "--num_workers", workers]
+        assert interrupt(tmp_path / "broken", arguments, after_step, signal.SIGKILL) == -signal.SIGKILL
+    broken = train("broken", *more, "--resume", "--num_workers", 1)
+    assert 0 < len(broken.states()) < 9
+    assert broken.lines == whole.lines
+    assert files_of(broken, 8) == files_of(whole, 8) and len(files_of(whole, 8)) == 4
+    for tag in ("train/loss", "valid/LDDTa"):
+        assert scalars(broken.folder / "tensorboard_log_dir")[tag] == scalars(whole.folder / "tensorboard_log_dir")[tag]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
+def test_a_signal_saves_the_last_finished_step(number, train, flags, tmp_path):
+    more = ["--save_step", 1000, "--batch_size", 3, "--resume"]
+    assert interrupt(tmp_path / "run", [*flags, *more, "--train_step", 900, "--num_workers", 1], 1, number) == 75
+    last = Run(tmp_path / "run").steps[-1]["step"]
+    assert files_of(Run(tmp_path / "run"), last) == files_of(train("whole", *more, "--train_step", last + 1), last)
+
+
+def test_a_time_limit_stops_the_run(train, capsys):
+    run = train("run", "--train_step", 10_000, "--save_step", 10_000, "--max_minutes", 0.1, status=75)
+    assert "stopped by --max_minutes" in capsys.readouterr().err
+    assert files_of(run, run.steps[-1]["step"])
+
+
+def test_a_run_moves_between_layouts(train, flags, tmp_path, capsys):
+    two, four, shard = ["--batch_size", 1, "--gradient_merge_k_steps", 2], ["--train_step", 6], ["--dap_degree", 2]
+    whole = train("whole", *two, *four)
+    train("serial_first", *two, "--train_step", 2)
+    half = [*flags, *shard, "--train_step", 3, "--resume", tmp_path / "half/step_1"]
+    plan = {
+        "serial_first": [*flags, *two, *shard, *four, "--resume"],
+        "half": [*flags, *shard, "--train_step", 2],
+        "ranks_resumed": half,
+        "ranks_unbroken": [*flags, *shard, "--train_step", 3],
+    }
+    runs, output = train_on_ranks(4, tmp_path, plan)
+    assert "Using gradient merge 1, to keep the checkpoint's global batch of 2" in output
+    assert files_of(runs["ranks_resumed"], 2) == files_of(runs["ranks_unbroken"], 2)
+    for run in (runs["serial_first"], train("half", *four, "--resume")):
+        for step, expected in zip(run.steps, whole.steps, strict=True):
+            assert (step["examples"], step["lr"]) == (expected["examples"], expected["lr"])
+            assert [step["loss"], step["grad_norm"]] == pytest.approx(
+                [expected["loss"], expected["grad_norm"]], rel=1e-3
+            )
+
+
+def test_a_damaged_checkpoint_is_named_and_passed_over(train, capsys):
+    run = train("run")
+    expected, lines = files_of(run, 3), run.lines
+    with (run.folder / "step_3/adam_second.safetensors").open("r+b") as file:
+        file.seek(-5, os.SEEK_END)
+        file.write(b"flaw")
+    state = run.folder / "step_2/state.json"
+    state.write_text(state.read_text().replace('"updates": 3', '"updates": 4'))
+    train("run", "--resume")
+    output = capsys.readouterr().out
+    assert "adam_second.safetensors is missing or does not match" in output and "Passing over step 2" in output
+    assert (files_of(run, 3), run.lines, len(run.states())) == (expected, lines, 3)
+
+    for path in run.folder.glob("step_*/weights.safetensors"):
+        path.unlink()
+    train("run", "--resume", status=2)
+    assert "every checkpoint in" in capsys.readouterr().err
+
+
+def test_a_full_disk_leaves_earlier_checkpoints_whole(train, monkeypatch, capsys):
+    run = train("run", "--train_step", 1)
+
+    def fill_up(path, arrays):
+        path.write_bytes(b"half")
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(checkpoint, "_write_tensors", fill_up)
+    train("run", "--resume", status=2)
+    assert "step_2: No space left on device" in capsys.readouterr().err
+    assert [path.name for path in run.folder.glob("*step_*") if path.is_dir()] == ["step_0"] and files_of(run, 0)
+
+
+def test_a_fresh_run_refuses_anothers_folder_but_helixfolds_restart_works(train, capsys):
+    run = train("run")
+    before = files_of(run, 2), files_of(run, 3), run.lines
+    train("run", status=2)
+    assert "holds another run" in capsys.readouterr().err and run.lines == before[2]
+
+    train("run", "--init_model", run.folder / "step_2.pdparams", "--start_step", 2, "--train_step", 5)
+    assert [step["step"] for step in run.steps] == [0, 1, 2, 3, 4] and files_of(run, 2) == before[0]
+    (aside,) = run.folder.glob("superseded_*")
+    assert files_of(Run(aside), 3) == before[1]
+
+
+def test_changed_settings_are_listed_or_refused(train, capsys):
+    train("run", "--train_step", 1)
+    train("run", "--resume", "--train_step", 2, "--batch_size", 2, "--max_samples", 3, *settings(train__crop_size=9))
+    output = capsys.readouterr().out
+    assert all(text in output for text in ("crop_size: 23 -> 9", "dataset.train: 17 chains", "changes from 1 to 2"))
+    train("run", "--resume", *settings(model__global_config__outer_product_mean_position="end"), status=2)
+    assert "another network" in capsys.readouterr().err
+    train("run", "--resume", *settings(model__heads__distogram__num_bins=9), status=2)
+    assert "misshapen" in capsys.readouterr().err
+
+
+def test_only_the_last_and_the_best_are_kept(train):
+    more = ["--train_step", 7, "--eval_step", 3, "--keep_last", 2, *settings(train__ema__decay=0)]
+    for goal, choose in (("max", max), ("min", min)):
+        run = train(goal, *more, "--keep_best", f"valid/lddt_ca/{goal}")
+        best = choose((0, 3, 6), key=lambda step, run=run: run.evaluations["valid", step]["lddt_ca"])
+        kept = {f"step_{step}{end}" for step in (best, 4, 6) for end in ("", ".pdparams", ".pdparams.json")}
+        assert {path.name for path in run.folder.glob("*step_*")} == kept
+
+
+def test_partial_loads(train, capsys):
+    first = train("first", "--train_step", 2)
+    saved, rates = first.folder / "step_1", [step["lr"] for step in train("whole").steps]
+
+    def begins(name, *more):
+        run = train(name, "--resume", saved, "--train_step", 3, "--reset", *more)
+        return run.steps[0]["step"], run.steps[0]["lr"], run.states()[0]["updates"]
+
+    assert begins("optimizer", "optimizer") == (2, rates[2], 1)
+    assert begins("schedule", "schedule") == (2, rates[0], 3)
+    assert begins("step", "step") == (0, rates[2], 3)
+
+    frozen = ["--init_model", saved, "--train_step", 1, *settings(train__optimizer__lr=0)]
+    for name, more in (("weights", []), ("ema", ["--init_from_ema"])):
+        assert (
+            files_of(train(name, *frozen, *more), 0)["weights.safetensors"] == files_of(first, 1)[f"{name}.safetensors"]
+        )
+    train("narrow", *frozen, "--skip_misshapen", *settings(model__heads__distogram__num_bins=9))
+    assert "in another shape: alphafold_iteration.distogram_head.half_logits.weight" in capsys.readouterr().out
+
+
+def test_a_checkpoint_of_format_1_opens_and_goes_on(tmp_path):
+    saved = Path(shutil.copytree(ROOT / "tests/fixtures/checkpoint_v1", tmp_path / "models/step_1"))
+    state, model = checkpoint.verify(saved), afp.load_model(saved)
+    ours = to_unfused({name: parameter.numpy() for name, parameter in model.named_parameters()})
+    assert all(np.array_equal(ours[key], value) for key, value in read_weights(saved).arrays.items())
+
+    (config := tmp_path / "model.json").write_text(json.dumps(state["model_config"]))
+    more = ["--model_name", config, "--resume", "--train_step", 3, "--eval_step", 0, "--num_workers", 0]
+    assert main(["demo", "--out", *map(str, [tmp_path, *more])]) == 0
+    assert [step["step"] for step in Run(tmp_path / "log").steps] == [2]
+    assert checkpoint.verify(tmp_path / "models/step_2")["updates"] == state["updates"] + 1 == 3
