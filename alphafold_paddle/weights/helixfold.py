@@ -12,7 +12,7 @@ from alphafold_paddle.config.tree import Tree, read_json, require
 from alphafold_paddle.errors import reading
 from alphafold_paddle.formats.files import replacing
 from alphafold_paddle.formats.pickles import read_pickle, write_pickle
-from alphafold_paddle.weights.layout import FileLayout, Shapes, Slot, WeightsFile, as_float32, check_fit, path_of
+from alphafold_paddle.weights.layout import FileLayout, Shapes, Slot, WeightsFile, as_float32, path_of, unpack_checked
 
 RECORD_VERSION = 1
 
@@ -43,8 +43,7 @@ def to_unfused(values: Arrays) -> Arrays:
 
 
 def from_unfused(path: Path, arrays: Arrays, shapes: Shapes) -> Arrays:
-    check_fit(path, arrays, layout := pdparams_layout(shapes, fused=False), shapes)
-    return {name: value for key, slot in layout.items() for name, value in slot.unpack(arrays[key])}
+    return unpack_checked(path, arrays, pdparams_layout(shapes, fused=False), shapes)
 
 
 def read_pdparams(path: Path) -> WeightsFile:

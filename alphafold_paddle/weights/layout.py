@@ -64,7 +64,13 @@ def as_float32(key: str, array: object) -> Array:
     return array.astype(np.float32, copy=False)
 
 
-def check_fit(path: Path, arrays: Arrays, layout: FileLayout, shapes: Shapes) -> None:
+def unpack_checked(path: Path, arrays: Arrays, layout: FileLayout, shapes: Shapes) -> Arrays:
+    """A file's arrays under our names. They must be exactly those of `layout`."""
+    _check_fit(path, arrays, layout, shapes)
+    return {name: value for key, slot in layout.items() for name, value in slot.unpack(arrays[key])}
+
+
+def _check_fit(path: Path, arrays: Arrays, layout: FileLayout, shapes: Shapes) -> None:
     wanted = {key: slot.shape(shapes) for key, slot in layout.items()}
     faults = {
         "missing": [key for key in wanted if key not in arrays],

@@ -15,7 +15,7 @@ from alphafold_paddle.model.layers import initial_values
 from alphafold_paddle.weights.checkpoint import read_tensors, verify
 from alphafold_paddle.weights.deepmind import read_npz
 from alphafold_paddle.weights.helixfold import pdparams_layout, read_pdparams, write_pdparams
-from alphafold_paddle.weights.layout import WeightsFile, check_fit
+from alphafold_paddle.weights.layout import WeightsFile, unpack_checked
 
 logger = logging.getLogger(__name__)
 
@@ -74,9 +74,8 @@ def load_weights(
         for key in keys:
             del arrays[key]
             new |= {name: parameters[name] for name in layout.pop(key).names}
-    check_fit(path, arrays, layout, shapes)
 
-    loaded = {name: value for key, slot in layout.items() for name, value in slot.unpack(arrays[key])}
+    loaded = unpack_checked(path, arrays, layout, shapes)
     assign(model, loaded | _fresh(model, new, seed))
     if file.position and not same_network(file.position, model.outer_product_mean_position):
         notes.append(

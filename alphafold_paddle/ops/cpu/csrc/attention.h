@@ -32,23 +32,27 @@ struct Attention {
   // In the order of memory. Head by head the bias would stay in cache, but all else would crowd a few of its sets.
   Index row_of(Index task) const { return task / heads; }
   Index head_of(Index task) const { return task % heads; }
+
+  // Asks for a task's head of each of `tensors`, unless the task is past the last.
+  void wish(Lookahead& ahead, Index task, Index length, std::initializer_list<Matrix> tensors) const {
+    if (task < batch * heads)
+      for (Matrix x : tensors) ahead.add(head(x, row_of(task), head_of(task), length), length, x.stride);
+  }
 };
 
 // The bias or its gradient, laid out as the logits are: [H, blocks, K, kQueryBlock].
 class BlockedBias {
  public:
-  explicit BlockedBias(const Attention& p) : p_(p), data_(p.bias_rows(), Stride{kQueryBlock}) {}
-
-  float* block(Index h, Index first_query) const { return data_[p_.bias ? p_.bias_row(h, first_query) : 0]; }
-
-  void read(Matrix bias, Index threads) const {
-    for_each_block(bias, threads, [&](Matrix plain, Matrix blocked, Index count) {
+  BlockedBias(const Attention& p, Index threads) : p_(p), data_(p.bias_rows(), Stride{kQueryBlock}) {
+    for_each_block(p.bias, threads, [&](Matrix plain, Matrix blocked, Index count) {
       transpose(plain, blocked, count, p_.keys);
       for_each_vector(p_.keys, count, [=](Index i, Index j, Index left) {
         blocked.put(i, j, left, blocked.get(i, j, left) * kLog2E);
       });
     });
   }
+
+  float* block(Index h, Index first_query) const { return data_[p_.bias ? p_.bias_row(h, first_query) : 0]; }
 
   void write(const SplitSum& sum, Matrix to, Index threads) const {
     sum.write(data_, threads);

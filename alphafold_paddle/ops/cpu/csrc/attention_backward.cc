@@ -35,14 +35,10 @@ class Backward {
 
  private:
   void look_ahead(Index task) {
-    const auto wish = [&](Index task, Index length, std::initializer_list<Matrix> tensors) {
-      if (task < p.batch * p.heads)
-        for (Matrix x : tensors) ahead_.add(p.head(x, p.row_of(task), p.head_of(task), length), length, x.stride);
-    };
     ahead_.clear();
-    wish(task, p.keys, {d.k, d.v});
-    wish(task + 1, p.keys, {p.k, p.v});
-    wish(task + 1, p.queries, {p.q, p.gate, p.out, d.out, d.gate, d.q});
+    p.wish(ahead_, task, p.keys, {d.k, d.v});
+    p.wish(ahead_, task + 1, p.keys, {p.k, p.v});
+    p.wish(ahead_, task + 1, p.queries, {p.q, p.gate, p.out, d.out, d.gate, d.q});
   }
 
   // The gradient of the values' weighted sum, and each query's weighted mean of its weights' gradients.
@@ -123,8 +119,7 @@ extern "C" void attention_backward(Matrix q, Matrix k, Matrix v, Matrix mask, Ma
                                    Index threads) {
   const Attention p{q, k, v, mask, bias, gate, out, log_sums, batch, queries, heads, q.stride, keys, v.stride,
                     arithmetic(bf16)};
-  const BlockedBias blocked(p);
-  blocked.read(bias, threads);
+  const BlockedBias blocked(p, threads);
   Shares shares(threads, batch * heads, 2 * p.operations(), Setup::kHeavy);
   SplitSum bias_sum(shares.count(), p.bias_rows(), kQueryBlock);
   shares.run([&] {

@@ -24,10 +24,8 @@ class Forward {
  private:
   void look_ahead(Index task) {
     ahead_.clear();
-    if (task == p.batch * p.heads) return;
-    const Index b = p.row_of(task), h = p.head_of(task);
-    for (Matrix x : {p.k, p.v}) ahead_.add(p.head(x, b, h, p.keys), p.keys, x.stride);
-    for (Matrix x : {p.q, p.gate, p.out}) ahead_.add(p.head(x, b, h, p.queries), p.queries, x.stride);
+    p.wish(ahead_, task, p.keys, {p.k, p.v});
+    p.wish(ahead_, task, p.queries, {p.q, p.gate, p.out});
   }
 
   void attend(Index b, Index h, Index first, Index count) {
@@ -79,8 +77,7 @@ extern "C" void attention_forward(Matrix q, Matrix k, Matrix v, Matrix mask, Mat
                                   Index threads) {
   const Attention p{q, k, v, mask, bias, gate, out, log_sums, batch, queries, heads, q.stride, keys, v.stride,
                     arithmetic(bf16)};
-  const BlockedBias blocked(p);
-  blocked.read(bias, threads);
+  const BlockedBias blocked(p, threads);
   Shares shares(threads, batch * heads, p.operations());
   shares.run([&] {
     Forward forward(p, blocked);
