@@ -43,7 +43,7 @@ def attention(batch, queries, keys, heads, width, value_width, bias=True, gate=T
 
 def outer_product(rows, columns, depth, c, n):
     layer = {"weights": normal(c, c, n), "bias": normal(n), "factor": normal(rows, columns)}
-    return "outer_product", {"left": normal(rows, depth, c), "right": normal(columns, depth, c), **layer}
+    return "outer_product", {"left": normal(rows, c, depth), "right": normal(columns, c, depth), **layer}
 
 
 def add(*keep):
@@ -71,7 +71,9 @@ CASES = [
     attention(2, 8, 1030, 1, 8, 8, bias=False),
     attention(3, 17, 2, 1, 65, 49),
     ("triangle_product", {"left": normal(1, 1, 1), "right": normal(1, 1, 1)}),
-    ("triangle_product", {"left": normal(51, 101, 19), "right": normal(101, 101, 19)}),
+    ("triangle_product", {"left": normal(51, 19, 101), "right": normal(101, 19, 101)}),
+    ("by_channel", {"x": normal(9, 131, 35), "logits": 30 * normal(9, 131, 35), "factor": normal(9, 131)}),
+    ("by_channel", {"x": normal(2, 1, 3), "logits": None, "factor": normal(2, 1)}),
     outer_product(1, 1, 1, 1, 1),
     outer_product(13, 25, 35, 32, 67),
     outer_product(25, 17, 131, 7, 5),

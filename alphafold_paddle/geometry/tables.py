@@ -26,4 +26,6 @@ class Table:
 
 def one_hot(indices: Tensor, depth: int) -> Tensor:
     """[...] integers to [..., depth] fp32. Unlike Paddle's, an index out of range (in padding) gives zeros."""
-    return (indices.unsqueeze(-1) == paddle.arange(depth, dtype=indices.dtype)).astype("float32")
+    # Rows of a table, between two of zeros: on a CPU, far faster than a broadcast comparison.
+    rows = paddle.nn.functional.pad(paddle.eye(depth), [1, 1, 0, 0])
+    return paddle.nn.functional.embedding(indices.clip(-1, depth) + 1, rows)

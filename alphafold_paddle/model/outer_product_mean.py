@@ -21,7 +21,8 @@ class OuterProductMean(Module):
         """From the transposed MSA [n_res, N_seq, c_m] to an update of the pair [n_res, N_res, c_z]."""
         ops = ctx.ops
         left, right = self.layer_norm_input.then(msa_t, [self.left_projection, self.right_projection], ops)
-        left, right = ops.gate(left, factor=mask.columns), ctx.layout.gather(ops.gate(right, factor=mask.columns))
+        left = ops.by_channel(left, None, mask.columns)
+        right = ctx.layout.gather(ops.by_channel(right, None, mask.columns))
 
         def mean(left: Tensor, factor: Tensor) -> Tensor:
             """As in DeepMind's code, the bias is divided too."""

@@ -29,7 +29,7 @@ class TriangleMultiplication(Module):
         ops = ctx.ops
         layers = [self.left_projection, self.left_gate, self.right_projection, self.right_gate, self.gating_linear]
         left, left_gate, right, right_gate, gate = self.layer_norm_input.then(pair, layers, ops)
-        left, right = ops.gate(left, left_gate, mask), ops.gate(right, right_gate, mask)
+        left, right = ops.by_channel(left, left_gate, mask), ops.by_channel(right, right_gate, mask)
         product = ops.triangle_product(left, ctx.layout.gather(right))
         (update,) = self.center_layer_norm.then(product, [self.output_projection], ops)
         return ops.gate(update, gate)

@@ -93,17 +93,21 @@ class Ops:
         weights = F.softmax(logits * keep + (1 - keep) * MASKED_LOGIT)
         return (self._product(weights, v.transpose([0, 2, 1, 3])).transpose([0, 2, 1, 3]),)
 
+    def by_channel(self, x: Tensor, logits: Tensor | None, factor: Tensor) -> Tensor:
+        """The `gate` of a grid [I, K, c], laid out as the two products below read it: [I, c, K]."""
+        return self.swap(self.gate(x, logits, factor), 1)
+
     def triangle_product(self, left: Tensor, right: Tensor) -> Tensor:
-        """[I, J, c]: for each channel, the sum over k of left [I, K, c] times right [J, K, c]."""
-        return self.matmul(left.transpose([2, 0, 1]), right.transpose([2, 1, 0])).transpose([1, 2, 0])
+        """[I, J, c]: for each channel, the sum over k of left [I, c, K] times right [J, c, K]."""
+        return self.matmul(self.swap(left), right.transpose([1, 2, 0])).transpose([1, 2, 0])
 
     def outer_product(self, left: Tensor, right: Tensor, weights: Tensor, bias: Tensor, factor: Tensor) -> Tensor:
-        """[I, J, out]: a linear layer on the outer products of left [I, S, c] and right [J, S, c], summed over S.
+        """[I, J, out]: a linear layer on the outer products of left [I, c, S] and right [J, c, S], summed over S.
 
         weights: [c, c, out]. bias: [out]. The result, bias included, is multiplied by the constant `factor` [I, J].
         """
-        (rows, depth, c), columns = left.shape, right.shape[0]
-        outer = self.matmul(self.swap(left, 1).reshape([1, -1, depth]), self.swap(right).reshape([1, depth, -1]))
+        (rows, c, depth), columns = left.shape, right.shape[0]
+        outer = self.matmul(left.reshape([1, -1, depth]), self.swap(right.reshape([1, -1, depth]), 1))
         by_pair = self.swap(outer.reshape([rows, c, columns, c]), 1).flatten(2)
         return self.gate(self.linear(by_pair, weights.flatten(0, 1), bias), factor=factor)
 

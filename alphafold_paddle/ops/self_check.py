@@ -69,10 +69,11 @@ def _cases() -> Iterator[tuple[str, dict[str, Any]]]:
     yield "layer_norm", {"x": x, "scale": normal(21), "offset": normal(21)}
     layers = {"weights": [normal(21, 2, 11), normal(21, 70)], "biases": [None, normal(70)]}
     yield "project", {"x": x, "scale": normal(21), "offset": normal(21), **layers}
+    yield "by_channel", {"x": x, "logits": y, "factor": mask}
     yield "triangle_product", {"left": x, "right": normal(5, 19, 21)}
     for c in (5, 32):
         layer = {"weights": normal(c, c, 7), "bias": normal(7), "factor": normal(3, 9)}
-        yield "outer_product", {"left": normal(3, 11, c), "right": normal(9, 11, c), **layer}
+        yield "outer_product", {"left": normal(3, c, 11), "right": normal(9, c, 11), **layer}
     heads = {key: normal(3, 19, 2, 11) for key in ("q", "k", "v", "gate")}
     yield "attention", {**heads, "mask": mask, "bias": normal(2, 19, 19)}
     yield "gate", {"x": x, "logits": y, "factor": mask}

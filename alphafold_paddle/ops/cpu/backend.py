@@ -93,10 +93,17 @@ class CpuOps(Ops):
             forward, lambda grad: kernels.attention_backward(inputs, saved, grad, bf16), q, k, v, bias, gate
         )
 
+    def by_channel(self, x: Tensor, logits: Tensor | None, factor: Tensor) -> Tensor:
+        _check(x.ndim == 3 and _fits(logits, x.shape) and _fits(factor, x.shape[:2]), "by_channel", x, logits, factor)
+        return differentiable(
+            lambda: kernels.by_channel(x, logits, factor, self.precision.activations),
+            lambda grad: kernels.by_channel_backward(x, logits, factor, grad),
+            *(x, logits),
+        )
+
     def triangle_product(self, left: Tensor, right: Tensor) -> Tensor:
-        (rows, depth, c), columns = left.shape, right.shape[0]
-        _check(_fits(right, [columns, depth, c]), "triangle_product", left, right)
-        left, right = self.swap(left, 1), self.swap(right, 1)  # each channel's matrix now has dense rows
+        (rows, c, depth), columns = left.shape, right.shape[0]
+        _check(_fits(right, [columns, c, depth]), "triangle_product", left, right)
 
         def product(a: Tensor, b: Tensor, m: int, k: int, n: int, dtype: paddle.dtype, **turned: bool) -> Tensor:
             bf16 = self.precision.bf16_products
@@ -112,10 +119,10 @@ class CpuOps(Ops):
         return self.swap(differentiable(forward, backward, left, right), 1)
 
     def outer_product(self, left: Tensor, right: Tensor, weights: Tensor, bias: Tensor, factor: Tensor) -> Tensor:
-        (rows, depth, c), columns, bf16 = left.shape, right.shape[0], self.precision.bf16_products
-        shapes = [[columns, depth, c], [c, c, bias.shape[0]], [rows, columns]]
+        (rows, c, depth), columns, bf16 = left.shape, right.shape[0], self.precision.bf16_products
+        shapes = [[columns, c, depth], [c, c, bias.shape[0]], [rows, columns]]
         _check(all(map(_fits, (right, weights, factor), shapes)), "outer_product", left, right, weights, bias, factor)
-        inputs = [self.swap(left, 1), self.swap(right, 1), weights, bias, factor]
+        inputs = [left, right, weights, bias, factor]
         return differentiable(
             lambda: kernels.outer_product(inputs, self.precision.activations, bf16),
             lambda grad: kernels.outer_product_backward(inputs, grad, bf16),

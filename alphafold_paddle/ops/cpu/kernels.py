@@ -15,7 +15,6 @@ from alphafold_paddle.runtime import num_threads
 
 MaybeTensor = Tensor | None
 
-_IS_BF16 = {paddle.float32: False, paddle.bfloat16: True}
 _PAGE, _LARGE = 4096, 2**22  # bytes
 _CPU = paddle.CPUPlace()
 
@@ -26,34 +25,49 @@ class _Matrix(ctypes.Structure):
     _fields_ = (("data", ctypes.c_void_p), ("is_bf16", ctypes.c_int64), ("stride", ctypes.c_int64))
 
 
+_ABSENT = _Matrix()
+
+
+def _is_bf16(dtype: paddle.dtype) -> bool:
+    if dtype is paddle.bfloat16 or dtype is paddle.float32:  # far cheaper than comparing or hashing them
+        return dtype is paddle.bfloat16
+    return {paddle.float32: False, paddle.bfloat16: True}[dtype]
+
+
+def _matrix(x: MaybeTensor, copies: list[Tensor]) -> _Matrix:
+    if x is None:
+        return _ABSENT
+    if not x.is_contiguous():
+        copies.append(x := x.detach().contiguous())
+    return _Matrix(x.data_ptr(), _is_bf16(x.dtype), x.shape[-1])
+
+
 def _call(kernel: str, *arguments: MaybeTensor | int | float | list[MaybeTensor] | tuple[int, ...]) -> None:
     """A list is an array of tensors, and a tuple one of sizes. Every kernel also takes the number of threads."""
-    copies = []  # alive until the call returns
-
-    def convert(x: Any) -> Any:
+    copies: list[Tensor] = []  # alive until the call returns
+    converted: list[Any] = []
+    for x in arguments:
         if isinstance(x, int):
-            return ctypes.c_int64(x)
-        if x is None:
-            return _Matrix()
-        if isinstance(x, Tensor):
-            if not x.is_contiguous():
-                copies.append(x := x.detach().contiguous())
-            return _Matrix(x.data_ptr(), _IS_BF16[x.dtype], x.shape[-1])
-        if isinstance(x, float):
-            return ctypes.c_float(x)
-        return ((_Matrix if isinstance(x, list) else ctypes.c_int64) * len(x))(*map(convert, x))
-
-    getattr(load_library(), kernel)(*map(convert, arguments), ctypes.c_int64(num_threads()))
+            converted.append(ctypes.c_int64(x))
+        elif isinstance(x, float):
+            converted.append(ctypes.c_float(x))
+        elif isinstance(x, tuple):
+            converted.append((ctypes.c_int64 * len(x))(*x))
+        elif isinstance(x, list):
+            converted.append((_Matrix * len(x))(*[_matrix(item, copies) for item in x]))
+        else:
+            converted.append(_matrix(x, copies))
+    getattr(load_library(), kernel)(*converted, ctypes.c_int64(num_threads()))
 
 
 def _empty(shape: Sequence[int], dtype: paddle.dtype) -> Tensor:
-    if (size := math.prod(shape) * (2 if _IS_BF16[dtype] else 4)) < _LARGE:
+    if (size := math.prod(shape) * (2 if _is_bf16(dtype) else 4)) < _LARGE:
         return paddle._C_ops.empty(list(shape), dtype, _CPU)
     # Paddle asks glibc for page-aligned blocks, and a freed one is too small to be aligned again: the heap fills
     # with holes. A plain block with room to spare fits the hole of another, and leaves one that fits Paddle's.
     block = np.empty(size + 2 * _PAGE, np.uint8)
     start = -block.ctypes.data % 64
-    array = block[start : start + size].view(np.uint16 if _IS_BF16[dtype] else np.float32).reshape(shape)
+    array = block[start : start + size].view(np.uint16 if _is_bf16(dtype) else np.float32).reshape(shape)
     return Tensor(value=array, place=_CPU, zero_copy=True)
 
 
@@ -205,6 +219,20 @@ def gate_backward(x: Tensor, logits: MaybeTensor, factor: MaybeTensor, grad: Ten
     """The gradients of x and logits."""
     grads = [_like(x), _like_if_any(logits)]
     _call("gate_backward", x, logits, factor, grad, *grads, *_gate_sizes(x, grad))
+    return grads
+
+
+def by_channel(x: Tensor, logits: MaybeTensor, factor: Tensor, dtype: paddle.dtype) -> Tensor:
+    rows, columns, c = x.shape
+    out = _empty([rows, c, columns], dtype)
+    _call("by_channel_forward", x, logits, factor, out, rows, columns, c)
+    return out
+
+
+def by_channel_backward(x: Tensor, logits: MaybeTensor, factor: Tensor, grad: Tensor) -> list[MaybeTensor]:
+    """The gradients of x and logits."""
+    grads = [_like(x), _like_if_any(logits)]
+    _call("by_channel_backward", x, logits, factor, grad, *grads, *x.shape)
     return grads
 
 
