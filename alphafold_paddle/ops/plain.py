@@ -128,7 +128,11 @@ class Ops:
         return self._result(x + update.astype(x.dtype))
 
     def residual(self, x: Tensor, sublayer: Callable[[Tensor], Tensor], keep: Tensor | None = None) -> Tensor:
-        """x + sublayer(x) * keep. The sub-layer must end in arithmetic of its own, and not hand x through."""
+        """x + sublayer(x) * keep.
+
+        A back end may overwrite the update, and the gradient that comes back through the sub-layer. So that must
+        begin with a `project`, and end in a `linear` or a `gate`, whose results nothing else holds.
+        """
         return self.add(x, sublayer(x), keep)
 
     def fork(self, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -95,10 +95,9 @@ class CpuOps(Ops):
 
     def by_channel(self, x: Tensor, logits: Tensor | None, factor: Tensor) -> Tensor:
         _check(x.ndim == 3 and _fits(logits, x.shape) and _fits(factor, x.shape[:2]), "by_channel", x, logits, factor)
+        out, dtype = kernels.by_channel(x, logits, factor, self.precision.activations), x.dtype
         return differentiable(
-            lambda: kernels.by_channel(x, logits, factor, self.precision.activations),
-            lambda grad: kernels.by_channel_backward(x, logits, factor, grad),
-            *(x, logits),
+            lambda: view_of(out), lambda grad: kernels.by_channel_backward(out, logits, factor, grad, dtype), x, logits
         )
 
     def triangle_product(self, left: Tensor, right: Tensor) -> Tensor:
@@ -143,7 +142,7 @@ class CpuOps(Ops):
         return self._add(x, update, keep, may_share=False)
 
     def residual(self, x: Tensor, sublayer: Callable[[Tensor], Tensor], keep: Tensor | None = None) -> Tensor:
-        skip, branch = self.fork(x)
+        skip, branch = self._fork(x, second_is_ours=True)
         return self._add(skip, sublayer(branch), keep, may_share=True)
 
     def _add(self, x: Tensor, update: Tensor, keep: Tensor | None, may_share: bool) -> Tensor:
@@ -158,14 +157,18 @@ class CpuOps(Ops):
             return [self.cast(grad, x_dtype), grad if shared else kernels.residual(None, grad, keep, update_dtype)]
 
         return differentiable(
-            lambda: kernels.residual(x, update, keep, self.precision.activations), backward, x, update
+            lambda: kernels.residual(x, update, keep, self.precision.activations, reuse=may_share), backward, x, update
         )
 
     def fork(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self._fork(x, second_is_ours=False)
+
+    def _fork(self, x: Tensor, second_is_ours: bool) -> tuple[Tensor, Tensor]:
+        """The sum may overwrite the second gradient if nothing else holds it."""
         if x.stop_gradient or not paddle.is_grad_enabled():
             return x, x
         first, second = differentiable(
-            lambda: (view_of(x), view_of(x)), lambda a, b: [kernels.residual(a, b, None, a.dtype)], x
+            lambda: (view_of(x), view_of(x)), lambda a, b: [kernels.residual(a, b, None, a.dtype, second_is_ours)], x
         )
         return first, second
 

@@ -1,6 +1,7 @@
 """The C++ kernels as functions of tensors. Each allocates its results; none knows of autograd."""
 
 import ctypes
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from paddle import Tensor
 
 from alphafold_paddle.ops.cpu.build import load_library
 from alphafold_paddle.ops.plain import LAYER_NORM_EPSILON, AdamStep
+from alphafold_paddle.ops.recompute import view_of
 from alphafold_paddle.runtime import num_threads
 
 MaybeTensor = Tensor | None
@@ -57,7 +59,15 @@ def _call(kernel: str, *arguments: MaybeTensor | int | float | list[MaybeTensor]
             converted.append((_Matrix * len(x))(*[_matrix(item, copies) for item in x]))
         else:
             converted.append(_matrix(x, copies))
-    getattr(load_library(), kernel)(*converted, ctypes.c_int64(num_threads()))
+    getattr(library := load_library(), kernel)(*converted, ctypes.c_int64(num_threads()))
+    if failed := _out_of_memory(library):
+        failed.value = False
+        raise MemoryError(f"{kernel} could not allocate its scratch memory")
+
+
+@functools.cache
+def _out_of_memory(library: ctypes.CDLL) -> ctypes.c_bool:
+    return ctypes.c_bool.in_dll(library, "out_of_memory")
 
 
 def _empty(shape: Sequence[int], dtype: paddle.dtype) -> Tensor:
@@ -229,16 +239,19 @@ def by_channel(x: Tensor, logits: MaybeTensor, factor: Tensor, dtype: paddle.dty
     return out
 
 
-def by_channel_backward(x: Tensor, logits: MaybeTensor, factor: Tensor, grad: Tensor) -> list[MaybeTensor]:
-    """The gradients of x and logits."""
-    grads = [_like(x), _like_if_any(logits)]
-    _call("by_channel_backward", x, logits, factor, grad, *grads, *x.shape)
+def by_channel_backward(
+    out: Tensor, logits: MaybeTensor, factor: Tensor, grad: Tensor, dtype: paddle.dtype
+) -> list[MaybeTensor]:
+    """The gradients of x, which has `dtype`, and of logits."""
+    rows, c, columns = out.shape
+    grads = [_empty([rows, columns, c], dtype), _like_if_any(logits)]
+    _call("by_channel_backward", out, logits, factor, grad, *grads, rows, columns, c)
     return grads
 
 
-def residual(x: MaybeTensor, update: Tensor, keep: MaybeTensor, dtype: paddle.dtype) -> Tensor:
-    """x + update * keep; an absent `x` is 0, and an absent `keep` is 1."""
-    out = _empty(update.shape, dtype)
+def residual(x: MaybeTensor, update: Tensor, keep: MaybeTensor, dtype: paddle.dtype, reuse: bool = False) -> Tensor:
+    """x + update * keep; an absent `x` is 0, and an absent `keep` is 1. With `reuse`, it may overwrite `update`."""
+    out = view_of(update) if reuse and update.dtype is dtype else _empty(update.shape, dtype)
     _call("residual", x, update, keep, out, *update.shape, *(update if keep is None else keep).shape[:2])
     return out
 

@@ -116,7 +116,7 @@ class Backward {
 extern "C" void attention_backward(Matrix q, Matrix k, Matrix v, Matrix mask, Matrix bias, Matrix gate, Matrix out,
                                    Matrix log_sums, Matrix grad, Matrix d_q, Matrix d_k, Matrix d_v, Matrix d_bias,
                                    Matrix d_gate, Index batch, Index queries, Index heads, Index keys, Index bf16,
-                                   Index threads) {
+                                   Index threads) try {
   const Attention p{q, k, v, mask, bias, gate, out, log_sums, batch, queries, heads, q.stride, keys, v.stride,
                     arithmetic(bf16)};
   const BlockedBias blocked(p, threads);
@@ -128,4 +128,4 @@ extern "C" void attention_backward(Matrix q, Matrix k, Matrix v, Matrix mask, Ma
       for (Index task = share->begin; task < share->end; ++task) backward.run(task, bias_sum.part(share->index));
   });
   blocked.write(bias_sum, d_bias, threads);
-}
+} OR_OUT_OF_MEMORY

@@ -74,7 +74,7 @@ class Forward {
 
 extern "C" void attention_forward(Matrix q, Matrix k, Matrix v, Matrix mask, Matrix bias, Matrix gate, Matrix out,
                                   Matrix log_sums, Index batch, Index queries, Index heads, Index keys, Index bf16,
-                                  Index threads) {
+                                  Index threads) try {
   const Attention p{q, k, v, mask, bias, gate, out, log_sums, batch, queries, heads, q.stride, keys, v.stride,
                     arithmetic(bf16)};
   const BlockedBias blocked(p, threads);
@@ -84,4 +84,4 @@ extern "C" void attention_forward(Matrix q, Matrix k, Matrix v, Matrix mask, Mat
     while (const Share* share = shares.take())
       for (Index task = share->begin; task < share->end; ++task) forward.run(task);
   });
-}
+} OR_OUT_OF_MEMORY

@@ -17,35 +17,27 @@ struct Gate {
     });
   }
 
-  // From row i's gradient, the first row of `grad`. Calls `emit(column, left, gradient of x)`.
-  template <typename Emit>
-  ALWAYS_INLINE void backward(Index i, Matrix grad, Matrix d_logits, Emit emit) const {
-    const float scale = factor ? factor.number(0, i) : 1;
-    for_each_vector(1, width, [=, *this, source = source_of(i)](Index, Index j, Index left) {
-      Vec d_value = grad.get(0, j, left) * scale;
-      if (logits) {
-        const Vec open = sigmoid(logits.get(i, j, left));
-        d_value *= open;
-        d_logits.put(i, j, left, d_value * x.get(source, j, left) * (1.0f - open));
-      }
-      emit(j, left, d_value);
-    });
-  }
-
   Index source_of(Index i) const { return repeats > 1 ? i / repeats : i; }
 };
 
-// Calls `action(first, count, turned, band)` for bands of a grid [rows, columns, width]: `count` places from `first`
-// on, their part [width, count] of `by_channel` [rows, width, columns], and scratch memory [count, width].
+// `count` places of a grid [rows, columns, width] from `first` on, all in one row.
+struct Band {
+  static constexpr Index kMost = 32;  // whole cache lines of the transposed rows
+  Index first, count, first_channel, column;
+
+  // Its part [width, count] of a tensor [rows, width, columns].
+  Matrix of(Matrix by_channel) const { return by_channel.from(first_channel, column); }
+};
+
+// Calls `action` with each band, and two scratch matrices [count, width].
 template <typename Action>
-void for_each_band(Matrix by_channel, Index rows, Index columns, Index width, Index threads, Action action) {
-  constexpr Index kBand = 32;  // whole cache lines of the transposed rows
-  const Index bands = ceil_div(columns, kBand);
+void for_each_band(Index rows, Index columns, Index width, Index threads, Action action) {
+  const Index bands = ceil_div(columns, Band::kMost);
   share_out(threads, rows * bands, rows * columns * width, [=](Share share) {
-    const Scratch band(kBand, width);
+    const Scratch one(Band::kMost, width), other(Band::kMost, width);
     for (Index task = share.begin; task < share.end; ++task) {
-      const Index row = task / bands, column = task % bands * kBand;
-      action(row * columns + column, std::min(kBand, columns - column), by_channel.from(row * width, column), band);
+      const Index row = task / bands, column = task % bands * Band::kMost;
+      action({row * columns + column, std::min(Band::kMost, columns - column), row * width, column}, one, other);
     }
   });
 }
@@ -53,22 +45,28 @@ void for_each_band(Matrix by_channel, Index rows, Index columns, Index width, In
 }  // namespace
 
 extern "C" void gate_forward(Matrix x, Matrix logits, Matrix factor, Matrix out, Index rows, Index width, Index repeats,
-                             Index threads) {
+                             Index threads) try {
   const Gate gate{x, logits, factor, width, repeats};
   share_out(threads, rows, rows * width, [=](Share share) {
     for (Index i = share.begin; i < share.end; ++i) gate.forward(i, out.from(i));
   });
-}
+} OR_OUT_OF_MEMORY
 
 extern "C" void gate_backward(Matrix x, Matrix logits, Matrix factor, Matrix grad, Matrix d_x, Matrix d_logits,
-                              Index rows, Index width, Index repeats, Index threads) {
-  const Gate gate{x, logits, factor, width, repeats};
+                              Index rows, Index width, Index repeats, Index threads) try {
   share_out(threads, rows / repeats, rows * width, [=](Share share) {
     const Scratch memory(1, width);
     float* sum = memory[0];
     for (Index source = share.begin; source < share.end; ++source) {
       for (Index first = source * repeats, i = first; i < first + repeats; ++i) {
-        gate.backward(i, grad.from(i), d_logits, [=](Index j, Index left, Vec d_value) {
+        const float scale = factor ? factor.number(0, i) : 1;
+        for_each_vector(1, width, [=](Index, Index j, Index left) {
+          Vec d_value = grad.get(i, j, left) * scale;
+          if (logits) {
+            const Vec open = sigmoid(logits.get(i, j, left));
+            d_value *= open;
+            d_logits.put(i, j, left, d_value * x.get(source, j, left) * (1.0f - open));
+          }
           if (i > first) d_value += load(sum + j);
           if (i + 1 < first + repeats) store(sum + j, d_value);
           else d_x.put(source, j, left, d_value);
@@ -76,24 +74,30 @@ extern "C" void gate_backward(Matrix x, Matrix logits, Matrix factor, Matrix gra
       }
     }
   });
-}
+} OR_OUT_OF_MEMORY
 
 // The gate of a grid [rows, columns, width], whose result is [rows, width, columns].
 extern "C" void by_channel_forward(Matrix x, Matrix logits, Matrix factor, Matrix out, Index rows, Index columns,
-                                   Index width, Index threads) {
+                                   Index width, Index threads) try {
   const Gate gate{x, logits, factor, width, 1};
-  for_each_band(out, rows, columns, width, threads, [=](Index first, Index count, Matrix turned, Matrix band) {
-    for (Index i = 0; i < count; ++i) gate.forward(first + i, band.from(i));
-    transpose(band, turned, count, width);
+  for_each_band(rows, columns, width, threads, [=](Band band, Matrix gated, Matrix) {
+    for (Index i = 0; i < band.count; ++i) gate.forward(band.first + i, gated.from(i));
+    transpose(gated, band.of(out), band.count, width);
   });
-}
+} OR_OUT_OF_MEMORY
 
-extern "C" void by_channel_backward(Matrix x, Matrix logits, Matrix factor, Matrix grad, Matrix d_x, Matrix d_logits,
-                                    Index rows, Index columns, Index width, Index threads) {
-  const Gate gate{x, logits, factor, width, 1};
-  for_each_band(grad, rows, columns, width, threads, [=](Index first, Index count, Matrix turned, Matrix band) {
-    transpose(turned, band, width, count);
-    for (Index i = first; i < first + count; ++i)
-      gate.backward(i, band.from(i - first), d_logits, [=](Index j, Index left, Vec d) { d_x.put(i, j, left, d); });
+// From the result, which the product that follows keeps anyway, and not from x.
+extern "C" void by_channel_backward(Matrix out, Matrix logits, Matrix factor, Matrix grad, Matrix d_x, Matrix d_logits,
+                                    Index rows, Index columns, Index width, Index threads) try {
+  for_each_band(rows, columns, width, threads, [=](Band band, Matrix d_out, Matrix value) {
+    transpose(band.of(grad), d_out, width, band.count);
+    if (logits) transpose(band.of(out), value, width, band.count);
+    for (Index i = 0, place = band.first; i < band.count; ++i, ++place) {
+      for_each_vector(1, width, [=, scale = factor.number(0, place)](Index, Index j, Index left) {
+        const Vec d = d_out.get(i, j, kLanes), open = logits ? sigmoid(logits.get(place, j, left)) : splat(1);
+        d_x.put(place, j, left, d * open * scale);
+        if (logits) d_logits.put(place, j, left, d * value.get(i, j, kLanes) * (1.0f - open));
+      });
+    }
   });
-}
+} OR_OUT_OF_MEMORY

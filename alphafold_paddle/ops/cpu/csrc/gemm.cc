@@ -101,7 +101,7 @@ void with_long_depth(const Problem& p, Index threads) {
 // With batch_inside, every tensor has the batch as its second axis.
 extern "C" void gemm(Matrix a, Matrix b, Matrix bias, Matrix where_positive, Matrix out, Index batch, Index m, Index k,
                      Index n, Index transpose_a, Index transpose_b, Index rectify_a, Index batch_inside, Index bf16,
-                     Index threads) {
+                     Index threads) try {
   const Problem p{a.with_stride(transpose_a ? m : k), b.with_stride(transpose_b ? k : n), bias,
                   where_positive.with_stride(n), out.with_stride(n), batch, m, k, n,
                   transpose_a != 0, transpose_b != 0, rectify_a != 0, batch_inside != 0, arithmetic(bf16)};
@@ -109,10 +109,10 @@ extern "C" void gemm(Matrix a, Matrix b, Matrix bias, Matrix where_positive, Mat
     with_short_depth(p, threads);
   else
     with_long_depth(p, threads);
-}
+} OR_OUT_OF_MEMORY
 
 // out [width] = the sum of the rows of x [rows, width]: the gradient of a bias.
-extern "C" void column_sums(Matrix x, Matrix out, Index rows, Index width, Index threads) {
+extern "C" void column_sums(Matrix x, Matrix out, Index rows, Index width, Index threads) try {
   Shares shares(threads, rows, rows * width / 4);
   SplitSum sum(shares.count(), 1, width);
   shares.run([&] {
@@ -120,4 +120,4 @@ extern "C" void column_sums(Matrix x, Matrix out, Index rows, Index width, Index
       sum.part(share->index).add_rows(x.with_stride(width).from(share->begin), share->size(), width);
   });
   sum.write(out, 1);
-}
+} OR_OUT_OF_MEMORY

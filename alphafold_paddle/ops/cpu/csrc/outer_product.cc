@@ -174,15 +174,15 @@ class Backward : Outer {
 }  // namespace
 
 extern "C" void outer_product_forward(Matrix left, Matrix right, Matrix weights, Matrix bias, Matrix factor, Matrix out,
-                                      Index rows, Index columns, Index c, Index bf16, Index threads) {
+                                      Index rows, Index columns, Index c, Index bf16, Index threads) try {
   const Problem p{left, right, weights, factor, rows, columns, c, left.stride, weights.stride, arithmetic(bf16)};
   const auto run = [&](Share tiles) { Forward(p, tiles).run(bias, out); };
   share_out(threads, p.tiles_across(), p.operations(), run, Setup::kHeavy);
-}
+} OR_OUT_OF_MEMORY
 
 extern "C" void outer_product_backward(Matrix left, Matrix right, Matrix weights, Matrix factor, Matrix grad,
                                        Matrix d_left, Matrix d_right, Matrix d_weights, Matrix d_bias, Index rows,
-                                       Index columns, Index c, Index bf16, Index threads) {
+                                       Index columns, Index c, Index bf16, Index threads) try {
   const Problem p{left, right, weights, factor, rows, columns, c, left.stride, weights.stride, arithmetic(bf16)};
   // Every thread adds to the gradient of the same rows, so they keep their columns and move down together.
   const Index across = p.tiles_across(), parts = threads_for(threads, across, p.operations());
@@ -201,4 +201,4 @@ extern "C" void outer_product_backward(Matrix left, Matrix right, Matrix weights
   in_parallel(parts, [&](Index part) { workers[part]->write_right(d_right); });
   weights_sum.write(d_weights, threads);
   bias_sum.write(d_bias, 1);
-}
+} OR_OUT_OF_MEMORY

@@ -132,7 +132,7 @@ class Backward {
 
 // `tensors` holds each layer's weights, bias and result.
 extern "C" void project_forward(Matrix x, Matrix scale, Matrix offset, const Matrix* tensors, const Index* widths,
-                                Index count, Index rows, Index width, float epsilon, Index bf16, Index threads) {
+                                Index count, Index rows, Index width, float epsilon, Index bf16, Index threads) try {
   const std::vector<Layer> layers = layers_of(tensors, count, widths);
   Shares shares(threads, ceil_div(rows, kTileRows), operations(layers, rows, width));
   shares.run([&] {
@@ -140,13 +140,13 @@ extern "C" void project_forward(Matrix x, Matrix scale, Matrix offset, const Mat
     while (const Share* share = shares.take())
       for_each_tile(*share, rows, [&](Index row, Index height, Index next) { forward.run(x, row, height, next); });
   });
-}
+} OR_OUT_OF_MEMORY
 
 // `tensors` holds each layer's weights, bias and its result's gradient; `gradients` takes those of its weights and
 // bias.
 extern "C" void project_backward(Matrix x, Matrix scale, Matrix offset, Matrix d_x, Matrix d_scale,
                                  Matrix d_offset, const Matrix* tensors, const Matrix* gradients, const Index* widths,
-                                 Index count, Index rows, Index width, float epsilon, Index bf16, Index threads) {
+                                 Index count, Index rows, Index width, float epsilon, Index bf16, Index threads) try {
   const std::vector<Layer> layers = layers_of(tensors, count, widths);
   Shares shares(threads, ceil_div(rows, kTileRows), 2 * operations(layers, rows, width), Setup::kHeavy);
   ParameterSums sums{{shares.count(), 2, width}, {}, {}};
@@ -167,4 +167,4 @@ extern "C" void project_backward(Matrix x, Matrix scale, Matrix offset, Matrix d
     sums.weights[l].write(gradients[2 * l].with_stride(widths[l]), threads);
     if (layers[l].bias) sums.biases[l].write(gradients[2 * l + 1], 1);
   }
-}
+} OR_OUT_OF_MEMORY

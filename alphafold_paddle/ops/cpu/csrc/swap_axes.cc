@@ -3,7 +3,8 @@
 #include "threads.h"
 
 // x [outer, first, second, inner] to out [outer, second, first, inner].
-extern "C" void swap_axes(Matrix x, Matrix out, Index outer, Index first, Index second, Index inner, Index threads) {
+extern "C" void swap_axes(Matrix x, Matrix out, Index outer, Index first, Index second, Index inner,
+                          Index threads) try {
   // A band of x's rows gives each row of the result a stretch of whole cache lines.
   const Index band = inner > 1 ? 8 : 64, bands = ceil_div(first, band);
   x = x.with_stride(second * inner);
@@ -21,4 +22,4 @@ extern "C" void swap_axes(Matrix x, Matrix out, Index outer, Index first, Index 
           std::memcpy(to.from(j, i * inner).data, from.from(i, j * inner).data, inner * x.number_size());
     }
   });
-}
+} OR_OUT_OF_MEMORY

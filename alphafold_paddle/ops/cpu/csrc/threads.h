@@ -6,6 +6,7 @@
 #pragma once
 
 #include <atomic>
+#include <new>
 #include <vector>
 
 #include "simd.h"
@@ -29,15 +30,25 @@ class NoDenormals {
 #endif
 };
 
+// No exception may leave a kernel. One that cannot get its scratch memory sets this, and Python looks after each call.
+extern "C" bool out_of_memory;
+#define OR_OUT_OF_MEMORY catch (const std::bad_alloc&) { out_of_memory = true; }
+
 // Runs `work(thread)` on each of `threads` threads.
 template <typename Work>
 void in_parallel(Index threads, Work work) {
+  std::atomic<bool> failed{false};
   // Never OpenMP's dynamic schedule: Paddle's runtime lacks GCC's entry points for it.
 #pragma omp parallel for schedule(static, 1) num_threads(threads) if (threads > 1)
   for (Index thread = 0; thread < threads; ++thread) {
     [[maybe_unused]] const NoDenormals scope;
-    work(thread);
+    try {
+      work(thread);
+    } catch (const std::bad_alloc&) {
+      failed = true;
+    }
   }
+  if (failed) throw std::bad_alloc();
 }
 
 // An operation is about what one number costs in a pass over memory, or 32 multiply-adds in a product.

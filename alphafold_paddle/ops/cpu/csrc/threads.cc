@@ -1,0 +1,3 @@
+#include "threads.h"
+
+bool out_of_memory = false;
