@@ -2,7 +2,7 @@
 
 import sys
 
-from alphafold_paddle.cli.main import leave, main
+from alphafold_paddle.cli.main import entry_point
 
 if __name__ == "__main__":
-    leave(main(["train", *sys.argv[1:]]))
+    entry_point(["train", *sys.argv[1:]])

@@ -1,13 +1,19 @@
-"""Mistakes in what the user gave us, as opposed to faults of ours."""
+"""The ways in which a command ends early: a mistake in what the user gave us, a failure, or a request to stop."""
 
 import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+FAILED, USER_ERROR, STOPPED, INTERRUPTED = 1, 2, 75, 130  # exit statuses; 75 is EX_TEMPFAIL: try again
+
 
 class UserError(ValueError):
     """A problem that the user can fix. The command line shows its message alone and exits with status 2."""
+
+
+class Failure(RuntimeError):
+    """A fault that a restart may cure, such as a lost process. The command line shows it, and exits with status 1."""
 
 
 class Stopped(Exception):

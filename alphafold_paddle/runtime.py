@@ -125,6 +125,16 @@ def num_threads() -> int:
     return _threads
 
 
+def make_deterministic() -> None:
+    """Before the first product or collective. CPU runs repeat exactly without it; on GPUs sums must keep an order."""
+    import paddle
+
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    os.environ.setdefault("NCCL_ALGO", "Ring")
+    if paddle.device.is_compiled_with_cuda():
+        paddle.set_flags({"FLAGS_cudnn_deterministic": True, "FLAGS_embedding_deterministic": 1})
+
+
 def select_device(wanted: str) -> tuple[str, str | None]:
     """Make `auto`, `cpu`, `gpu` or `gpu:N` the current device. Returns it, and any warning to show."""
     import paddle

@@ -2,4 +2,5 @@
 
 `scg` builds the process mesh, `transport` moves tensors, and `collectives` makes that differentiable.
 `bp`, `dap` and `dp` each have a `grad_sync`, called in that order. A model sees only a `layout.Layout`.
+`lifeline` ends all ranks when one is lost.
 """

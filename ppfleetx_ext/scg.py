@@ -7,7 +7,7 @@ from typing import TypeVar
 import numpy as np
 import paddle.distributed as dist
 
-from ppfleetx_ext.transport import Group, join_world, split_world
+from ppfleetx_ext.transport import Group, all_arrive, join_world, split_world
 
 T = TypeVar("T")
 
@@ -34,6 +34,12 @@ class Mesh:
         """From a value for each rank of the world to those of each replica, whose leader's comes first."""
         size = self.dap.size * self.bp.size
         return [values[start : start + size] for start in range(0, len(values), size)]
+
+    def replica_also_gave_up(self, seconds: float) -> bool:
+        """For a rank that abandons a pass: whether its partners did so at the same place, and all can go on."""
+        size = self.dap.size * self.bp.size
+        place = f"gave_up/{self.dp.rank}/{self.dap.collectives}/{self.bp.collectives}"
+        return size == 1 or all_arrive(place, size, seconds)
 
     def __str__(self) -> str:
         return f"dp{self.dp.size} x dap{self.dap.size} x bp{self.bp.size}"

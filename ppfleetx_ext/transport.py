@@ -8,6 +8,7 @@ import functools
 import io
 import os
 import socket
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 from unittest import mock
@@ -29,10 +30,12 @@ class Group:
         self.ranks = tuple(ranks)  # numbered in the world
         self.rank = rank  # this process, numbered in the group
         self.size = len(self.ranks)
+        self.collectives = 0  # how many this rank has entered
         self._handle = handle
 
     def _meet(self) -> None:
         """Called before every collective."""
+        self.collectives += 1
 
     def all_reduce_(self, x: Tensor) -> None:
         """Sum over the ranks, in place."""
@@ -50,8 +53,8 @@ class Group:
         """[n, ...] to [size * n, ...], in rank order."""
         if self.size == 1:
             return x
-        self._meet()
         out = paddle.empty([self.size * x.shape[0], *x.shape[1:]], x.dtype)
+        self._meet()
         dist.stream.all_gather(out, x.contiguous(), group=self._handle)
         return out
 
@@ -60,6 +63,7 @@ class Group:
         if self.size == 1:
             return x
         out = paddle.empty([x.shape[0] // self.size, *x.shape[1:]], x.dtype)
+        self._meet()
         dist.stream.reduce_scatter(out, x.contiguous(), group=self._handle)
         return out
 
@@ -68,6 +72,7 @@ class Group:
         if self.size == 1:
             return x
         out = paddle.empty(x.shape, x.dtype)
+        self._meet()
         dist.stream.alltoall_single(out, x.contiguous(), group=self._handle)
         return out
 
@@ -95,14 +100,15 @@ class GlooGroup(Group):
         self._meeting_point = MeetingPoint(store, f"meeting/{handle.id}", rank, self.size)
 
     def _meet(self) -> None:
+        super()._meet()
         self._meeting_point.wait_for_all()
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
         return self.all_to_all(x.reshape([self.size, -1, *x.shape[1:]])).sum(0)
 
     def all_to_all(self, x: Tensor) -> Tensor:
-        self._meet()
         x, parts = x.contiguous(), [paddle.empty(x.shape[1:], x.dtype) for _ in self.ranks]
+        self._meet()
         for source, part in zip(self.ranks, parts, strict=True):
             dist.stream.scatter(part, x if source == self.ranks[self.rank] else None, src=source, group=self._handle)
         return paddle.stack(parts)
@@ -133,6 +139,16 @@ def leave_world(world: Group) -> None:
     """Part in order: a rank that exits early would cut off those still in the last collective."""
     world.all_reduce_(signal := paddle.zeros([1]))
     signal.item()
+
+
+def all_arrive(key: str, count: int, seconds: float) -> bool:
+    """Whether `count` ranks call this with the same key in time. It is no collective, so the others need not."""
+    store, deadline = core.create_or_get_global_tcp_store(), time.monotonic() + seconds
+    arrived = store.add(key, 1)
+    while arrived < count and time.monotonic() < deadline:
+        time.sleep(0.1)
+        arrived = store.add(key, 0)
+    return bool(arrived >= count)
 
 
 def _on_cpu() -> bool:

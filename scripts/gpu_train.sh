@@ -4,6 +4,7 @@
 #     bash scripts/gpu_train.sh EXPERIMENT --data_config data.json [more flags of train.py]
 #
 # On several nodes, run it on each with PADDLE_MASTER=<first node>:<port>. DRY_RUN=1 only prints the command.
+# A job that fails is restarted from its newest checkpoint, up to MAX_RESTARTS times (3).
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 table=$root/gpu_configs/experiments.txt
@@ -35,11 +36,12 @@ command=(
     --precision bf16 --amp_level O2 --dap_degree "$dap" --bp_degree "$bp"
     --batch_size 1 --gradient_merge_k_steps "$merge" --train_step "$steps" --seed 2022 --num_workers 6
     --log_step 20 --eval_step 1000 --save_step 1000
-    --model_dir "debug_models/$experiment" --log_dir "debug_log/$experiment" "$@"
+    --model_dir "debug_models/$experiment" --log_dir "debug_log/$experiment" --resume "$@"
 )
 if [[ ${DRY_RUN:-} ]]; then
     printf '%q ' "${command[@]}"
     echo
 else
-    exec "${command[@]}"
+    export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH}
+    exec "${PYTHON:-python3}" -m alphafold_paddle supervise --max_restarts "${MAX_RESTARTS:-3}" -- "${command[@]}"
 fi

@@ -3,6 +3,7 @@ import logging
 import numpy as np
 import pytest
 from reference import synthetic_weights
+from runs import settings, small_run, train_here
 
 from alphafold_paddle.runtime import start_paddle
 
@@ -27,6 +28,18 @@ def small_weights(tmp_path_factory):
     path = tmp_path_factory.mktemp("weights") / "small.npz"
     np.savez(path, **synthetic_weights("small"))
     return path
+
+
+@pytest.fixture
+def flags(small_weights, monkeypatch):
+    """A short run that warms up and saves."""
+    monkeypatch.setenv("MAX_EVAL_SIZE", "95")  # one validation chain, and no test chain
+    return [*small_run(small_weights), *settings(train__optimizer__warmup_steps=3), "--save_step", 2, "--log_step", 1]
+
+
+@pytest.fixture
+def train(tmp_path, flags):
+    return lambda name, *more, status=0: train_here(tmp_path / name, [*flags, *more], status)
 
 
 @pytest.fixture(autouse=True)

@@ -3,9 +3,11 @@
 Its argument is a JSON file of {folder: {"arguments": [...], "fault": name or null}}.
 """
 
+import ctypes
 import hashlib
 import json
 import os
+import signal
 import sys
 import time
 from pathlib import Path
@@ -14,22 +16,51 @@ from unittest import mock
 import numpy as np
 
 from alphafold_paddle.cli.main import leave, main
+from alphafold_paddle.cluster.slurm import paddle_variables
 from alphafold_paddle.runtime import start_paddle
 
-RANK = int(os.environ.get("PADDLE_TRAINER_ID", 0))
+RANK = int(os.environ.get("PADDLE_TRAINER_ID", os.environ.get("SLURM_PROCID", 0)))
 
 
 def digest(tensor):
     return hashlib.sha256(tensor.numpy().tobytes()).hexdigest()
 
 
-def spoil(example, fault):
+def exhaust_memory():
+    import paddle
+
+    paddle.empty([2**48])
+
+
+def spoil(example, trainer, fault):
     if RANK == 1 and example.step == 1:
         if fault == "nan":
             example.features[-1]["msa_feat"][0, 0, 0] = np.nan
         if fault == "slow":
             time.sleep(35)  # gloo gives up after 30 s
+        if fault == "drift":
+            trainer.optimizer.weights.scale_(1 + 1e-6)
+        if fault == "memory":
+            exhaust_memory()
+        if fault == "death":
+            os.kill(os.getpid(), signal.SIGKILL)
+    if RANK == 0 and example.step == 1 and fault == "death":
+        ctypes.PyDLL(None).sleep(600)  # as in a collective on a GPU: blocked, and holding Python's lock
     return example
+
+
+def evaluation_fault(fault):
+    """Memory runs out on every rank in the middle of the first prediction."""
+    from alphafold_paddle.model.outer_product_mean import OuterProductMean
+
+    real, remaining = OuterProductMean.forward, [fault] if fault == "evaluation_memory" else []
+
+    def forward(layer, msa_t, mask, ctx):
+        if ctx.chunk_size and remaining and remaining.pop():
+            exhaust_memory()
+        return real(layer, msa_t, mask, ctx)
+
+    return mock.patch.object(OuterProductMean, "forward", forward)
 
 
 def record_run(folder, arguments, fault=None):
@@ -39,7 +70,7 @@ def record_run(folder, arguments, fault=None):
     real_step, states = Trainer.step, []
 
     def step(trainer, number, examples, count, lr):
-        result = real_step(trainer, number, (spoil(example, fault) for example in examples), count, lr)
+        result = real_step(trainer, number, (spoil(example, trainer, fault) for example in examples), count, lr)
         if not states and RANK == 0:
             np.savez(folder / "gradient.npz", **by_parameter(trainer))
         state = trainer.optimizer
@@ -48,7 +79,7 @@ def record_run(folder, arguments, fault=None):
         return result
 
     folder.mkdir(parents=True, exist_ok=True)
-    with mock.patch.object(Trainer, "step", step):
+    with mock.patch.object(Trainer, "step", step), evaluation_fault(fault):
         status = main(["train", "--log_dir", str(folder), "--model_dir", str(folder), *map(str, arguments)])
     (folder / f"state{RANK}.json").write_text(json.dumps(states))
     return status
@@ -62,6 +93,7 @@ def by_parameter(trainer):
 
 
 if __name__ == "__main__":
+    os.environ.update(paddle_variables(os.environ, distributed=True))  # Paddle is imported before `train` runs
     start_paddle()
     for folder, run in json.loads(Path(sys.argv[1]).read_text()).items():
         if status := record_run(Path(folder), **run):

@@ -1,13 +1,16 @@
 """Training runs for the tests: in this process, as a command, and as real ranks under the launcher."""
 
+import contextlib
 import functools
 import json
 import os
+import shlex
 import shutil
 import signal
 import struct
 import subprocess
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +18,8 @@ import numpy as np
 from rank import record_run
 from reference import ROOT, shared
 from tensorboardX.proto.event_pb2 import Event
+
+from alphafold_paddle.weights import checkpoint
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,14 @@ class Run:
     @property
     def evaluations(self):
         return {(line["split"], line["step"]): line for line in self.lines if line["split"] != "train"}
+
+    @property
+    def status(self):
+        return json.loads((self.folder / "status.json").read_text())
+
+    def files(self, step):
+        """The checksums of a checkpoint's weights, Adam and EMA."""
+        return checkpoint.verify(self.folder / f"step_{step}")["files"]
 
     @property
     def gradient(self):
@@ -81,7 +94,7 @@ def train_here(folder, arguments, status=0):
 
 
 @functools.cache
-def _private_network():
+def private_network():
     """Paddle's store listens on every interface, so ranks get a network of their own where that is allowed."""
     for options in ("-n", "-rn"):
         prefix = ["unshare", options, "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
@@ -90,12 +103,79 @@ def _private_network():
     return []
 
 
+def environment(more=None):
+    found = os.environ | {"PYTHONPATH": str(ROOT)} | (more or {})
+    found.pop("OMP_NUM_THREADS", None)
+    return found
+
+
+def descendants(pid):
+    try:
+        children = [
+            int(x) for task in Path(f"/proc/{pid}/task").iterdir() for x in (task / "children").read_text().split()
+        ]
+    except OSError:
+        return []
+    return [found for child in children for found in (child, *descendants(child))]
+
+
+def command_line(pid):
+    """Empty once the process has ended."""
+    try:
+        return Path(f"/proc/{pid}/cmdline").read_text().replace("\0", " ")
+    except OSError:
+        return ""
+
+
+def wait_until(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@contextlib.contextmanager
+def running(words, output, env=None):
+    """A command in the background. Whatever is left of it at the end is killed."""
+    with output.open("a") as file:
+        process = subprocess.Popen(
+            [*map(str, words)], env=environment(env), stdout=file, stderr=file, start_new_session=True
+        )
+    try:
+        yield process
+    finally:
+        if process.poll() is None:
+            for pid in (*descendants(process.pid), process.pid):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+        process.wait()
+
+
+def wait_for_step(folder, step, process):
+    def has_logged():
+        assert process.poll() is None
+        metrics = folder / "metrics.jsonl"
+        return metrics.exists() and f'"train", "step": {step},' in metrics.read_text()
+
+    wait_until(has_logged)
+
+
+def together(*commands):
+    """One command that runs several at once in a private network, and prints their statuses."""
+    jobs = "".join(f"{shlex.join(map(str, words))} & jobs+=($!); " for words in commands)
+    script = jobs + 'for job in "${jobs[@]}"; do wait "$job"; statuses+=($?); done; echo "statuses: ${statuses[*]}"'
+    return [*private_network(), "bash", "-c", script]
+
+
+def launcher(ranks, log_dir, *more):
+    words = [sys.executable, "-m", "paddle.distributed.launch", "--host", "127.0.0.1", "--nproc_per_node", ranks]
+    return [*words, "--log_dir", log_dir, *more]
+
+
 def command(words, timeout=900, env=None, cwd=None):
     """Run a command to its end; one that hangs is told to stop, so that a launcher takes its ranks along."""
-    environment = os.environ | {"PYTHONPATH": str(ROOT)} | (env or {})
-    environment.pop("OMP_NUM_THREADS", None)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([*map(str, words)], env=environment, cwd=cwd, **pipes) as process:
+    with subprocess.Popen([*map(str, words)], env=environment(env), cwd=cwd, **pipes) as process:
         try:
             out, err = process.communicate(timeout=timeout)
         except BaseException:
@@ -105,18 +185,22 @@ def command(words, timeout=900, env=None, cwd=None):
 
 
 def launch(ranks, folder, script, *arguments, **options):
-    launcher = [sys.executable, "-m", "paddle.distributed.launch", "--host", "127.0.0.1", "--nproc_per_node", ranks]
-    return command([*_private_network(), *launcher, "--log_dir", folder / "ranks", script, *arguments], **options)
+    return command([*private_network(), *launcher(ranks, folder / "ranks"), script, *arguments], **options)
 
 
-def train_on_ranks(ranks, folder, runs, faults=None, **options):
-    """Several runs {name: arguments} in one launch, as starting the ranks takes longer than a run."""
+def planned(folder, runs, faults=None):
+    """The script and its argument that take several runs {name: arguments} in turn."""
     plan = {
         str(folder / name): {"arguments": [*map(str, arguments), "--distributed"], "fault": (faults or {}).get(name)}
         for name, arguments in runs.items()
     }
     (folder / "plan.json").write_text(json.dumps(plan))
-    result = launch(ranks, folder, ROOT / "tests/rank.py", folder / "plan.json", **options)
+    return [ROOT / "tests/rank.py", folder / "plan.json"]
+
+
+def train_on_ranks(ranks, folder, runs, faults=None, **options):
+    """Several runs in one launch, as starting the ranks takes longer than a run."""
+    result = launch(ranks, folder, *planned(folder, runs, faults), **options)
     logs = [log.read_text()[-1500:] for log in folder.glob("ranks/workerlog.*")]
     assert result.returncode == 0, (result.returncode, logs)
     return {name: Run(folder / name) for name in runs}, result.stdout

@@ -53,14 +53,14 @@ def test_a_mistake_is_one_message_before_step_0(mistake, message, flags, capsys)
 
 def test_every_helixfold_flag_is_accepted_in_either_spelling(flags, capsys, tmp_path):
     helixfold = (
-        "--distributed --paddlecloud --seed=2022 --logging_level=debug --tm_score_bin ./tools/tm_score "
+        "--distributed --dap_comm_sync --seed=2022 --logging_level=debug --tm_score_bin ./tools/tm_score "
         "--lddt-score-bin ./tools/lddt --init_model= --precision bf16 --amp-level=O2 --start_step 1 --train-step=2 "
         "--batch_size 1 --num_workers 0 --gradient_merge_k_steps 2 --model_dir my-models --log-dir=my-log "
         "--log_step 1 --eval_step 0 --save_step 1 --dap_degree 1 --dap_comm_sync --bp_degree 1"
     )
     assert main([*flags, *helixfold.split()]) == 0
     out = capsys.readouterr().out
-    assert "--paddlecloud has no effect" in out and "bf16 O2" in out and "count optimizer updates" in out
+    assert "--dap_comm_sync has no effect" in out and "bf16 O2" in out and "count optimizer updates" in out
     assert (tmp_path / "my-models/step_1.pdparams").exists() and (tmp_path / "my-log/metrics.jsonl").exists()
 
 

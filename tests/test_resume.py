@@ -5,50 +5,27 @@ import json
 import os
 import shutil
 import signal
-import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
 import pytest
-from reference import ROOT
-from runs import Run, scalars, settings, small_run, train_here, train_on_ranks
+from reference import ROOT, shared
+from runs import Run, command, running, scalars, settings, train_on_ranks, wait_for_step
 
 import alphafold_paddle as afp
 from alphafold_paddle.cli.main import main
+from alphafold_paddle.training.checkpoints import shelf
 from alphafold_paddle.weights import checkpoint
 from alphafold_paddle.weights.helixfold import to_unfused
 from alphafold_paddle.weights.loading import read_weights
-
-WARM = settings(train__optimizer__warmup_steps=3)
-
-
-@pytest.fixture
-def flags(small_weights, monkeypatch):
-    monkeypatch.setenv("MAX_EVAL_SIZE", "95")  # one validation chain, and no test chain
-    return [*small_run(small_weights), *WARM, "--save_step", 2, "--log_step", 1]
-
-
-@pytest.fixture
-def train(tmp_path, flags):
-    return lambda name, *more, status=0: train_here(tmp_path / name, [*flags, *more], status)
-
-
-def files_of(run, step):
-    """The checksums of the weights, Adam and the EMA."""
-    return checkpoint.verify(run.folder / f"step_{step}")["files"]
 
 
 def interrupt(folder, arguments, after_step, number):
     """Start a run, signal its whole process group as the launcher does, and return how it ended."""
     words = [sys.executable, ROOT / "train.py", "--log_dir", folder, "--model_dir", folder, *arguments]
-    environment = {key: value for key, value in os.environ.items() if key != "OMP_NUM_THREADS"}
-    with subprocess.Popen([*map(str, words)], env=environment, start_new_session=True) as process:
-        metrics = folder / "metrics.jsonl"
-        while not (metrics.exists() and f'"train", "step": {after_step},' in metrics.read_text()):
-            assert process.poll() is None
-            time.sleep(0.01)
+    with running(words, folder.with_suffix(".txt")) as process:
+        wait_for_step(folder, after_step, process)
         os.killpg(process.pid, number)
         return process.wait(120)
 
@@ -64,7 +41,7 @@ def test_a_killed_run_is_the_unbroken_run(precision, train, flags, tmp_path):
     broken = train("broken", *more, "--resume", "--num_workers", 1)
     assert 0 < len(broken.states()) < 9
     assert broken.lines == whole.lines
-    assert files_of(broken, 8) == files_of(whole, 8) and len(files_of(whole, 8)) == 4
+    assert broken.files(8) == whole.files(8) and len(whole.files(8)) == 4
     for tag in ("train/loss", "valid/LDDTa"):
         assert scalars(broken.folder / "tensorboard_log_dir")[tag] == scalars(whole.folder / "tensorboard_log_dir")[tag]
 
@@ -74,13 +51,14 @@ def test_a_signal_saves_the_last_finished_step(number, train, flags, tmp_path):
     more = ["--save_step", 1000, "--batch_size", 3, "--resume"]
     assert interrupt(tmp_path / "run", [*flags, *more, "--train_step", 900, "--num_workers", 1], 1, number) == 75
     last = Run(tmp_path / "run").steps[-1]["step"]
-    assert files_of(Run(tmp_path / "run"), last) == files_of(train("whole", *more, "--train_step", last + 1), last)
+    assert Run(tmp_path / "run").files(last) == train("whole", *more, "--train_step", last + 1).files(last)
 
 
 def test_a_time_limit_stops_the_run(train, capsys):
     run = train("run", "--train_step", 10_000, "--save_step", 10_000, "--max_minutes", 0.1, status=75)
     assert "stopped by --max_minutes" in capsys.readouterr().err
-    assert files_of(run, run.steps[-1]["step"])
+    assert run.status == {"status": "stopped", "step": run.steps[-1]["step"]}
+    assert run.files(run.steps[-1]["step"])
 
 
 def test_a_run_moves_between_layouts(train, flags, tmp_path, capsys):
@@ -96,7 +74,7 @@ def test_a_run_moves_between_layouts(train, flags, tmp_path, capsys):
     }
     runs, output = train_on_ranks(4, tmp_path, plan)
     assert "Using gradient merge 1, to keep the checkpoint's global batch of 2" in output
-    assert files_of(runs["ranks_resumed"], 2) == files_of(runs["ranks_unbroken"], 2)
+    assert runs["ranks_resumed"].files(2) == runs["ranks_unbroken"].files(2)
     for run in (runs["serial_first"], train("half", *four, "--resume")):
         for step, expected in zip(run.steps, whole.steps, strict=True):
             assert (step["examples"], step["lr"]) == (expected["examples"], expected["lr"])
@@ -107,7 +85,7 @@ def test_a_run_moves_between_layouts(train, flags, tmp_path, capsys):
 
 def test_a_damaged_checkpoint_is_named_and_passed_over(train, capsys):
     run = train("run")
-    expected, lines = files_of(run, 3), run.lines
+    expected, lines = run.files(3), run.lines
     with (run.folder / "step_3/adam_second.safetensors").open("r+b") as file:
         file.seek(-5, os.SEEK_END)
         file.write(b"flaw")
@@ -116,7 +94,7 @@ def test_a_damaged_checkpoint_is_named_and_passed_over(train, capsys):
     train("run", "--resume")
     output = capsys.readouterr().out
     assert "adam_second.safetensors is missing or does not match" in output and "Passing over step 2" in output
-    assert (files_of(run, 3), run.lines, len(run.states())) == (expected, lines, 3)
+    assert (run.files(3), run.lines, len(run.states())) == (expected, lines, 3)
 
     for path in run.folder.glob("step_*/weights.safetensors"):
         path.unlink()
@@ -134,19 +112,19 @@ def test_a_full_disk_leaves_earlier_checkpoints_whole(train, monkeypatch, capsys
     monkeypatch.setattr(checkpoint, "_write_tensors", fill_up)
     train("run", "--resume", status=2)
     assert "step_2: No space left on device" in capsys.readouterr().err
-    assert [path.name for path in run.folder.glob("*step_*") if path.is_dir()] == ["step_0"] and files_of(run, 0)
+    assert [path.name for path in run.folder.glob("*step_*") if path.is_dir()] == ["step_0"] and run.files(0)
 
 
 def test_a_fresh_run_refuses_anothers_folder_but_helixfolds_restart_works(train, capsys):
     run = train("run")
-    before = files_of(run, 2), files_of(run, 3), run.lines
+    before = run.files(2), run.files(3), run.lines
     train("run", status=2)
     assert "holds another run" in capsys.readouterr().err and run.lines == before[2]
 
     train("run", "--init_model", run.folder / "step_2.pdparams", "--start_step", 2, "--train_step", 5)
-    assert [step["step"] for step in run.steps] == [0, 1, 2, 3, 4] and files_of(run, 2) == before[0]
+    assert [step["step"] for step in run.steps] == [0, 1, 2, 3, 4] and run.files(2) == before[0]
     (aside,) = run.folder.glob("superseded_*")
-    assert files_of(Run(aside), 3) == before[1]
+    assert Run(aside).files(3) == before[1]
 
 
 def test_changed_settings_are_listed_or_refused(train, capsys):
@@ -183,9 +161,7 @@ def test_partial_loads(train, capsys):
 
     frozen = ["--init_model", saved, "--train_step", 1, *settings(train__optimizer__lr=0)]
     for name, more in (("weights", []), ("ema", ["--init_from_ema"])):
-        assert (
-            files_of(train(name, *frozen, *more), 0)["weights.safetensors"] == files_of(first, 1)[f"{name}.safetensors"]
-        )
+        assert train(name, *frozen, *more).files(0)["weights.safetensors"] == first.files(1)[f"{name}.safetensors"]
     train("narrow", *frozen, "--skip_misshapen", *settings(model__heads__distogram__num_bins=9))
     assert "in another shape: alphafold_iteration.distogram_head.half_logits.weight" in capsys.readouterr().out
 
@@ -201,3 +177,42 @@ def test_a_checkpoint_of_format_1_opens_and_goes_on(tmp_path):
     assert main(["demo", "--out", *map(str, [tmp_path, *more])]) == 0
     assert [step["step"] for step in Run(tmp_path / "log").steps] == [2]
     assert checkpoint.verify(tmp_path / "models/step_2")["updates"] == state["updates"] + 1 == 3
+
+
+def test_random_kills_lose_nothing():
+    result = command([sys.executable, "-m", "utils.stress", "kills", "--kills", 4], cwd=ROOT)
+    figures = json.loads(result.stdout)
+    assert (result.returncode, figures["passed"]) == (0, True) and figures["checkpoints_checked"] > 0
+
+
+def test_a_folder_in_use_is_refused(train, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(shelf, "_CLAIM_SECONDS", 0)
+    run = train("run", "--train_step", 1)
+    with shelf.Shelf(run.folder).claimed():
+        train("run", "--resume", status=2)
+    assert "in use by a run that is still going" in capsys.readouterr().err and len(run.steps) == 1
+
+
+def test_a_restart_goes_on_from_its_own_work_and_not_from_where_it_began(train, monkeypatch):
+    more = ["--resume", train("first", "--train_step", 2).folder / "step_1", "--reset", "optimizer", "step"]
+    monkeypatch.setenv("ALPHAFOLD_PADDLE_RESTARTED", "1")
+    whole = train("whole", *more)
+    train("run", *more, "--train_step", 3)
+    run = train("run", *more)
+    assert (run.lines, run.files(3), len(run.states())) == (whole.lines, whole.files(3), 1)
+
+
+def test_an_npz_is_both_the_weights_and_their_average(train, small_weights):
+    run = train("run", "--train_step", 1, *settings(train__optimizer__lr=0))
+    model = afp.load_model(small_weights, shared("reference/configs/small.json"))
+    expected = to_unfused({name: parameter.numpy() for name, parameter in model.named_parameters()})
+    for name in ("weights", "ema"):
+        saved = checkpoint.read_tensors(run.folder / "step_0", name)
+        assert saved.keys() == expected.keys() and all(np.array_equal(saved[key], expected[key]) for key in saved)
+
+
+def test_a_new_process_predicts_from_a_checkpoint_what_evaluation_logged(train):
+    run = train("run", "--train_step", 2, "--eval_step", 1)
+    data = shared("data/helixfold_layout/data_config.json")
+    result = command([sys.executable, ROOT / "tests/predict_valid.py", run.folder / "step_1", data, "3u8v_A"])
+    assert float(result.stdout) == pytest.approx(run.evaluations["valid", 1]["lddt_ca"], abs=1e-6)

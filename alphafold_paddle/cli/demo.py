@@ -1,7 +1,9 @@
 """Train and evaluate the tiny model on a few real chains that come with the package. Takes train's flags."""
 
 import argparse
+import contextlib
 import logging
+import tempfile
 from pathlib import Path
 
 from alphafold_paddle import sample
@@ -34,11 +36,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    with tempfile.TemporaryDirectory() if args.dry_run else contextlib.nullcontext(args.out) as folder:
+        _train_on_sample(args, Path(folder, "data"))
+
+
+def _train_on_sample(args: argparse.Namespace, data_folder: Path) -> None:
     start_logging(args.logging_level)
     args.supersede |= args.model_dir is None  # so that the demo can simply be run again
     args.model_dir, args.log_dir = args.model_dir or args.out / "models", args.log_dir or args.out / "log"
     if args.data_config is None:
-        args.data_config = write_dataset(args.out / "data")
+        args.data_config = write_dataset(data_folder)
         args.set = [f"model.heads.{head}.max_resolution={_RESOLUTION}" for head in _GATED_HEADS] + args.set
         logger.info(f"The sample is {CREDIT}")
         logger.info(f"It was solved at {_RESOLUTION} A, so the confidence heads' resolution gate is widened from 3 A")

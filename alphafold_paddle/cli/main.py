@@ -3,16 +3,17 @@
 import atexit
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
 from alphafold_paddle import __version__
-from alphafold_paddle.cli import demo, train
+from alphafold_paddle.cli import demo, supervise, train
 from alphafold_paddle.cli.parsing import Parser
-from alphafold_paddle.errors import Stopped, UserError
+from alphafold_paddle.cluster.mailbox import Mailbox, exited
+from alphafold_paddle.errors import FAILED, INTERRUPTED, STOPPED, USER_ERROR, Failure, Stopped, UserError
 
-_COMMANDS = {"demo": demo, "train": train}
-_USER_ERROR, _STOPPED, _INTERRUPTED = 2, 75, 130  # 75 is EX_TEMPFAIL: try again
+_COMMANDS = {"demo": demo, "train": train, "supervise": supervise}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -27,22 +28,31 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _COMMANDS[args.command].run(args)
     except UserError as error:
         print(f"alphafold-paddle: error: {error}", file=sys.stderr)
-        return _USER_ERROR
+        return USER_ERROR
+    except Failure as failure:
+        print(f"alphafold-paddle: failed: {failure}", file=sys.stderr)
+        return FAILED
     except Stopped as stopped:
         print(f"alphafold-paddle: stopped by {stopped}", file=sys.stderr)
-        return _STOPPED
+        return STOPPED
     except KeyboardInterrupt:
         print("alphafold-paddle: interrupted", file=sys.stderr)
-        return _INTERRUPTED
+        return INTERRUPTED
     return 0
 
 
-def entry_point() -> NoReturn:
-    leave(main())
+def entry_point(arguments: Sequence[str] | None = None) -> NoReturn:
+    try:
+        status = main(arguments)
+    except Exception:
+        traceback.print_exc()
+        status = FAILED
+    leave(status)
 
 
 def leave(status: int) -> NoReturn:
     """End the process. A rank skips the teardown of Paddle's groups, lest a crash there fail a finished run."""
+    Mailbox.of_this_process().post(exited(status))
     if int(os.environ.get("PADDLE_TRAINERS_NUM", 1)) == 1:
         sys.exit(status)
     atexit._run_exitfuncs()

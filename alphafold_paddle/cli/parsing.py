@@ -19,12 +19,13 @@ class Parser(argparse.ArgumentParser):
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         if self._subparsers is not None:
             return super().parse_known_args(args, namespace)
-        respelt = [re.sub(r"(?<=^--)[\w-]+", lambda name: name[0].replace("-", "_"), word) for word in args]
+        end = args.index("--") if "--" in args else len(args)  # what follows is another program's
+        respelt = [re.sub(r"(?<=^--)[\w-]+", lambda name: name[0].replace("-", "_"), word) for word in args[:end]]
         for word in respelt:
             flag = word.partition("=")[0]
             if re.fullmatch(r"--\w+", flag) and flag not in self._option_string_actions:
                 self.error(f"unknown flag {flag}{did_you_mean(flag, self._option_string_actions)}")
-        return super().parse_known_args(respelt, namespace)
+        return super().parse_known_args([*respelt, *args[end:]], namespace)
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See `{self.prog} --help`")

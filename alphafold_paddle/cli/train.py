@@ -3,12 +3,16 @@
 import argparse
 import dataclasses
 import logging
+import os
+import signal
 from typing import Any
 
 from alphafold_paddle.cli.parsing import at_least, device, optional_path, path, positive_number
+from alphafold_paddle.cluster import mailbox, slurm
 from alphafold_paddle.config.flags import Flags
 from alphafold_paddle.errors import UserError
 from alphafold_paddle.runtime import start_paddle
+from alphafold_paddle.signals import end_with_parent
 from alphafold_paddle.terminal import start_logging
 from alphafold_paddle.training.job import read_job
 
@@ -17,7 +21,6 @@ logger = logging.getLogger(__name__)
 _LEVELS = ("NOTSET", "DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
 # HelixFold's flags that are accepted, and why each changes nothing.
 _WITHOUT_EFFECT = {
-    "paddlecloud": "uploading is not implemented yet, so the files stay in --model_dir and --log_dir",
     "tm_score_bin": "outside scorers are not run yet, and evaluation reports lDDT-CA alone",
     "lddt_score_bin": "outside scorers are not run yet, and evaluation reports its own lDDT-CA",
     "dap_comm_sync": "DAP's exchanges are always synchronous for now",
@@ -52,7 +55,11 @@ def add_arguments(parser: argparse.ArgumentParser, **defaults: Any) -> None:
     add(what, "--reset", "with --resume PATH, start these afresh", nargs="+", choices=("optimizer", "schedule", "step"))
     add(what, "--max_samples", "use only the first N chains of each set", at_least(1), "N")
     add(what, "--seed", "fixes the whole run; drawn and logged if absent", int, "N")
-    what.add_argument("--only_test", action="store_true", help="evaluate once, at --start_step, and train nothing")
+    instead = what.add_mutually_exclusive_group()
+    instead.add_argument("--only_test", action="store_true", help="evaluate once, at --start_step, and train nothing")
+    instead.add_argument(
+        "--dry_run", action="store_true", help="check the job by a step and an evaluation; keep nothing"
+    )
 
     length = parser.add_argument_group("how long (a step is one optimizer update)")
     add(length, "--start_step", "the first step; it advances the schedule and the data", at_least(0), "N")
@@ -72,6 +79,8 @@ def add_arguments(parser: argparse.ArgumentParser, **defaults: Any) -> None:
     add(how, "--num_workers", "processes a rank that prepare examples", at_least(0), "N")
     add(how, "--dap_degree", "ranks that shard an example's activations", int, "N")
     add(how, "--bp_degree", "2 runs the MSA and pair branches on two ranks", int, "N")
+    add(how, "--drift_step", "steps between comparisons of the ranks' weights; saves compare too", at_least(0), "N")
+    how.add_argument("--deterministic", action="store_true", help="repeat exactly, at some cost in speed on GPUs")
     how.add_argument("--distributed", action="store_true", help="optional: the launcher's ranks are found anyway")
 
     output = parser.add_argument_group("output (an interval of 0 turns it off)")
@@ -83,6 +92,7 @@ def add_arguments(parser: argparse.ArgumentParser, **defaults: Any) -> None:
     add(output, "--keep_last", "remove all but the newest N checkpoints, and the best", at_least(1), "N")
     add(output, "--keep_best", "save and keep the best step by, say, valid/lddt_ca/max", metavar="SPLIT/KEY/GOAL")
     output.add_argument("--supersede", action="store_true", help="move another run in --model_dir to a subfolder")
+    output.add_argument("--paddlecloud", action="store_true", help="upload each save with $HADOOP_FS to $OUTPUT_PATH")
     add(output, "--logging_level", "of the console", str.upper, choices=_LEVELS)
 
     idle = parser.add_argument_group("accepted from HelixFold, without effect")
@@ -92,7 +102,7 @@ def add_arguments(parser: argparse.ArgumentParser, **defaults: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    start_logging(args.logging_level)
+    _take_place(args)
     if args.data_config is None:
         raise UserError("--data_config is required. To train without data of your own, run `alphafold-paddle demo`")
     job = read_job(Flags(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Flags)}))
@@ -104,3 +114,16 @@ def run(args: argparse.Namespace) -> None:
     from alphafold_paddle.training import loop
 
     loop.run(job)
+
+
+def _take_place(args: argparse.Namespace) -> None:
+    """Among the ranks of a launcher or of Slurm, if there are any."""
+    mailbox.Mailbox.of_this_process().post(mailbox.STARTED)
+    if "POD_NAME" in os.environ and "PADDLE_LOCAL_SIZE" in os.environ:
+        end_with_parent(signal.SIGKILL)  # a launcher that is killed would leave its ranks running
+    place = slurm.paddle_variables(os.environ, args.distributed)
+    os.environ.update(place)
+    # Slurm's tasks share one log, and all ranks would write the same lines.
+    start_logging(args.logging_level if place.get("PADDLE_TRAINER_ID", "0") == "0" else "ERROR")
+    if place:
+        logger.info(f"Slurm started {place['PADDLE_TRAINERS_NUM']} ranks, which meet at {place['PADDLE_MASTER']}")

@@ -18,6 +18,7 @@ class Flags:
     reset: Sequence[str] = ()  # what not to take from the checkpoint: optimizer, schedule, step
     max_samples: int | None = None
     only_test: bool = False
+    dry_run: bool = False
     seed: int | None = None
 
     start_step: int = 0
@@ -35,6 +36,8 @@ class Flags:
     num_workers: int = 2
     dap_degree: int = 1
     bp_degree: int = 1
+    drift_step: int = 100
+    deterministic: bool = False
 
     model_dir: Path = Path("debug_models")
     log_dir: Path = Path("debug_log")
@@ -44,6 +47,11 @@ class Flags:
     keep_last: int | None = None
     keep_best: str | None = None  # split/key/min or split/key/max
     supersede: bool = False  # set another run's checkpoints aside, and do not refuse their folder
+    paddlecloud: bool = False
+
+    @property
+    def tensorboard_dir(self) -> Path:
+        return self.log_dir / "tensorboard_log_dir"
 
     @property
     def local_batch(self) -> int:

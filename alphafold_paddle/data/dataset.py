@@ -1,5 +1,6 @@
 """Which chains a data config names, and where their files are. Only the lists are read here."""
 
+import functools
 import hashlib
 import itertools
 import os
@@ -38,6 +39,7 @@ class Source:
     def describe_dropped(self) -> list[str]:
         return [f"{len(names)} {reason} ({listing(names)})" for reason, names in self.dropped.items()]
 
+    @functools.cached_property
     def fingerprint(self) -> str:
         """Of the names, their clusters and the filters; not of the files' contents, nor of where they lie."""
         names = [[entry.name for entry in members] for members in self.clusters]

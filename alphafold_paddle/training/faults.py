@@ -1,35 +1,42 @@
-"""What a run puts up with, and where it stops: chains that cannot be read, and steps that are not finite."""
+"""What a run puts up with, and where it stops: chains that cannot be read or do not fit, and steps not finite."""
 
 import logging
-
-from ml_collections import ConfigDict
+from collections.abc import Callable
 
 from alphafold_paddle.errors import UserError, listing
+from alphafold_paddle.training.causes import memory_advice
+from alphafold_paddle.training.job import Job
 from alphafold_paddle.training.progress import Progress
 from alphafold_paddle.training.results import StepResult
-from ppfleetx_ext.scg import Mesh
 
 logger = logging.getLogger(__name__)
 
 
 class FaultCounter:
-    def __init__(self, train: ConfigDict, progress: Progress) -> None:
-        self.train, self.progress = train, progress
+    def __init__(self, job: Job, progress: Progress, save_batch: Callable[[], str]) -> None:
+        """`save_batch` keeps the last step for replay, and says where."""
+        self.job, self.train, self.progress, self.save_batch = job, job.train, progress, save_batch
         self.filtered: set[str] = set()  # predictions of low confidence
 
     def note(self, result: StepResult) -> None:
         """Name each new fault, and raise once there are too many. All ranks do so at the same step."""
         self._note_rejections(result)
         progress = self.progress
+        if result.too_large:
+            logger.warning(f"Step {result.step} goes without {listing(result.too_large)}: out of memory")
         progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if result.skipped else 0
-        if result.skipped:
-            progress.skipped_steps += 1
-            culprits = listing(e.name for e in result.examples if not e.finite) or "the batch as a whole"
+        progress.skipped_steps += result.skipped
+        if result.skipped and result.computed:
+            culprits = listing(result.not_finite) or "the batch as a whole"
             logger.warning(f"Step {result.step} is skipped: the loss or gradient of {culprits} is not finite")
         if progress.skipped_in_a_row > self.train.max_skipped_steps:
+            count = f"{progress.skipped_in_a_row} steps in a row"
+            limit = f"train.max_skipped_steps is {self.train.max_skipped_steps}"
+            if not result.computed:
+                raise UserError(f"{count} ran out of memory, and {limit}: {memory_advice(self.job)}")
             raise UserError(
-                f"{progress.skipped_in_a_row} steps in a row were not finite, and train.max_skipped_steps is "
-                f"{self.train.max_skipped_steps}: lower the learning rate, or check the examples named above"
+                f"{count} were not finite, and {limit}: lower the learning rate, or check the examples named above. "
+                + self.save_batch()
             )
 
     def _note_rejections(self, result: StepResult) -> None:
@@ -47,11 +54,3 @@ class FaultCounter:
                 f"{len(failed)} chains could not be read, and train.max_failed_examples is "
                 f"{self.train.max_failed_examples}: {listing(failed)}"
             )
-
-
-def require_same_chain(name: str | None, mesh: Mesh) -> None:
-    """The ranks of a replica each read the chain. If a read fails on one alone, their shards would not fit."""
-    for group in (mesh.bp, mesh.dap):
-        if len(set(names := group.all_gather_objects(name))) > 1:
-            found = ", ".join(f"rank {rank}: {name or 'none'}" for rank, name in zip(group.ranks, names, strict=True))
-            raise UserError(f"ranks that share a chain read different ones ({found}): do all see the same files?")

@@ -13,6 +13,7 @@ from alphafold_paddle.config.train import load_train_config
 from alphafold_paddle.config.tree import parse_overrides
 from alphafold_paddle.data.dataset import Dataset, open_dataset
 from alphafold_paddle.errors import UserError, listing
+from alphafold_paddle.training.checkpoints.upload import Remote
 from alphafold_paddle.training.results import SCORES
 
 logger = logging.getLogger(__name__)
@@ -27,6 +28,7 @@ class Job:
     train: ConfigDict
     dataset: Dataset
     max_eval_size: int  # longer chains are not evaluated
+    remote: Remote | None = None  # where saves are uploaded
 
 
 def read_job(flags: Flags) -> Job:
@@ -46,6 +48,8 @@ def read_job(flags: Flags) -> Job:
         max_eval_size = _max_eval_size()
     with problems:
         _check_starting_point(flags)
+    with problems:
+        remote = Remote.from_environment() if flags.paddlecloud else None
     problems.report()
     _check_metric(flags, dataset, has_ema=train.ema.decay > 0)
 
@@ -58,7 +62,7 @@ def read_job(flags: Flags) -> Job:
     for source in dataset.sources:
         for line in source.describe_dropped():
             logger.warning(f"Left out of {source.name}: {line}")
-    return Job(flags, config, train, dataset, max_eval_size)
+    return Job(flags, config, train, dataset, max_eval_size, remote)
 
 
 def _read_dataset(flags: Flags) -> Dataset:

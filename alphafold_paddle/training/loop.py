@@ -2,130 +2,134 @@
 
 import logging
 import time
-from collections.abc import Generator, Iterator
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, suppress
 
-from alphafold_paddle.data.examples import Example, ExampleMaker
-from alphafold_paddle.data.loader import load_examples
-from alphafold_paddle.data.sampler import LoopedSampler
+from alphafold_paddle.cluster import mailbox
+from alphafold_paddle.data.examples import Example
 from alphafold_paddle.errors import Stopped, UserError
+from alphafold_paddle.training.batches import Batches
+from alphafold_paddle.training.causes import explained
 from alphafold_paddle.training.checkpoints.saver import Saver
+from alphafold_paddle.training.dry_run import dry_run
 from alphafold_paddle.training.evaluation import Evaluator
 from alphafold_paddle.training.faults import FaultCounter
 from alphafold_paddle.training.job import Job
 from alphafold_paddle.training.loggers import Logger, open_loggers
 from alphafold_paddle.training.optimizer import learning_rate
-from alphafold_paddle.training.startup import Start, prepare_folders, start
+from alphafold_paddle.training.ranks import require_same_weights
+from alphafold_paddle.training.record import write_status
+from alphafold_paddle.training.replay import save_for_replay
+from alphafold_paddle.training.startup import Start, prepare_folders, started
 from alphafold_paddle.training.step import Trainer
 from alphafold_paddle.training.stopping import StopRequests
-from ppfleetx_ext.meeting import RankLost
-from ppfleetx_ext.scg import LayoutError
-from ppfleetx_ext.transport import leave_world
 
 logger = logging.getLogger(__name__)
 
 
 def run(job: Job) -> Trainer:
-    """Train, or with `only_test` evaluate, as one of the launcher's ranks or alone.
+    """Train, or with `only_test` evaluate, as one of several ranks or alone.
 
     A run that is asked to stop saves its state and raises `Stopped`.
     """
     deadline = None if job.flags.max_minutes is None else time.monotonic() + 60 * job.flags.max_minutes
-    try:
-        begun = start(job)
-        job, trainer = begun.job, begun.trainer
+    stopped_by = None
+    with explained(job), started(job) as begun:
         if job.flags.only_test:
-            step = begun.progress.step if begun.origin else job.flags.start_step
-            with open_loggers(job.flags, trainer.mesh, steps=None) as log:
-                for result in Evaluator(job, trainer)(step):
-                    log.evaluation(result)
-            leave_world(trainer.mesh.world)
+            _only_test(begun)
+        elif job.flags.dry_run:
+            dry_run(begun)
         else:
-            _Loop(begun, StopRequests(trainer.mesh.world, deadline)).run()
-    except (LayoutError, RankLost) as error:
-        raise UserError(str(error)) from error
-    return trainer
+            stopped_by = _Loop(begun, StopRequests(begun.trainer.mesh.world, deadline)).run()
+    if stopped_by:
+        advice = "--resume goes on from there" if job.flags.save_step else "saving is turned off"
+        raise Stopped(f"{stopped_by} after step {begun.progress.step}; {advice}")
+    return begun.trainer
+
+
+def _only_test(begun: Start) -> None:
+    job, trainer = begun.job, begun.trainer
+    with open_loggers(job.flags, trainer.mesh, steps=None) as log:
+        for result in Evaluator(job, trainer)(begun.progress.step if begun.origin else job.flags.start_step):
+            log.evaluation(result)
 
 
 class _Loop:
     def __init__(self, begun: Start, stop: StopRequests) -> None:
         self.begun, self.stop = begun, stop
-        self.job, self.trainer, self.progress = begun.job, begun.trainer, begun.progress
-        self.flags, dataset, replicas = self.job.flags, self.job.dataset, self.trainer.mesh.dp.size
-        assert dataset.train is not None
-        self.sampler = LoopedSampler(
-            dataset.train,
-            dataset.distill,
-            self.job.train.distill_prob,
-            self.trainer.seed,
-            replicas * self.flags.local_batch,
-        )
-        epochs = self.flags.train_epochs
-        end = self.flags.train_step if epochs is None else self.sampler.steps_for_epochs(epochs)
-        self.steps = range(self.progress.step + 1, end)
-        self.saver, self.evaluator = Saver(self.job, self.trainer), Evaluator(self.job, self.trainer, stop.check)
+        job, trainer, progress = self.job, self.trainer, self.progress = begun.job, begun.trainer, begun.progress
+        self.flags, self.batches = job.flags, Batches(job, trainer)
+        self.steps = range(progress.step + 1, self.batches.end)
+        self.saver, self.evaluator = Saver(job, trainer), Evaluator(job, trainer, stop.check)
+        self.faults = FaultCounter(job, progress, lambda: save_for_replay(job, trainer, progress, self.batches.maker))
 
-    def run(self) -> None:
+    def run(self) -> str | None:
+        """Returns what stopped the run, if it did not reach its end."""
         steps, progress = self.steps, self.progress
-        # A checkpoint is saved before its step's evaluation, which the earlier run may not have finished.
-        owed = self.begun.resumes_step and self._is_due(progress.step, self.flags.eval_step)
         if not steps and not self.begun.origin:
             logger.warning(f"Nothing to do: the run starts at step {steps.start}, and ends before step {steps.stop}")
-        else:
-            prepare_folders(self.begun, redo_evaluation=owed)
+            return None
+        # A checkpoint is saved before its step's evaluation, which the earlier run may not have finished.
+        owed = self.begun.resumes_step and self._is_due(progress.step, self.flags.eval_step)
+        prepare_folders(self.begun, redo_evaluation=owed)
+        try:
             with self.stop.listening():
-                try:
-                    self._train(owed)
-                except Stopped as stopped:
-                    leave_world(self.trainer.mesh.world)
-                    raise Stopped(f"{stopped} after step {progress.step}; --resume goes on from there") from None
-            logger.info(
-                f"Finished step {progress.step}. Skipped steps: {progress.skipped_steps}, unreadable chains: "
-                f"{len(progress.failed)}. The metrics are in {self.flags.log_dir / 'metrics.jsonl'}"
-            )
-        leave_world(self.trainer.mesh.world)
+                mailbox.Mailbox.of_this_process().post(mailbox.TRAINING)
+                self._set_status("running")
+                self._train(owed)
+        except Stopped as stopped:
+            self._set_status("stopped")
+            return str(stopped)
+        except Exception:
+            with suppress(UserError):  # the disk may be full, and the first error says more
+                self._set_status("failed")
+            raise
+        self._set_status("finished")
+        logger.info(
+            f"Finished step {progress.step}. Skipped steps: {progress.skipped_steps}, unreadable chains: "
+            f"{len(progress.failed)}. The metrics are in {self.flags.log_dir / 'metrics.jsonl'}"
+        )
+        return None
 
     def _train(self, evaluate_first: bool) -> None:
-        flags, progress, faults = self.flags, self.progress, FaultCounter(self.job.train, self.progress)
         if self.steps:
             logger.info(f"Training steps {self.steps[0]} to {self.steps[-1]}")
         with (
-            closing(self._examples()) as examples,
-            open_loggers(flags, self.trainer.mesh, self.steps) as log,
             closing(self.saver),
+            closing(self.batches.load(self.steps)) as examples,
+            open_loggers(self.flags, self.trainer.mesh, self.steps) as log,
         ):
             try:
                 if evaluate_first:
                     self._evaluate(log)
                 for step in self.steps:
-                    lr = learning_rate(self.job.train.optimizer, step + progress.schedule_offset)
-                    result = self.trainer.step(step, self._unless_stopped(examples), flags.local_batch, lr)
-                    progress.step = step
-                    log.step(result)
-                    faults.note(result)
-                    if self._is_due(step, flags.save_step):
-                        self.saver.save(progress)
-                    if self._is_due(step, flags.eval_step):
-                        self._evaluate(log)
-                    if self._is_due(step, flags.save_step):
-                        self.saver.prune(progress)
-                    self.saver.check()
+                    self._step(step, examples, log)
             except Stopped:
                 # An unfinished step has changed only the gradient, so the buffers are still the last step's.
-                if flags.save_step and progress.step >= self.steps.start:
-                    self.saver.save(progress)
-                    self.saver.prune(progress)
+                if self.flags.save_step and self.progress.step >= self.steps.start:
+                    self.saver.save(self.progress)
+                    self.saver.prune(self.progress)
                 raise
+
+    def _step(self, step: int, examples: Iterator[Example], log: Logger) -> None:
+        flags, trainer, progress = self.flags, self.trainer, self.progress
+        lr = learning_rate(self.job.train.optimizer, step + progress.schedule_offset)
+        result = trainer.step(step, self._unless_stopped(examples), flags.local_batch, lr)
+        progress.step = step
+        log.step(result)
+        self.faults.note(result)
+        if saves := self._is_due(step, flags.save_step):
+            self.saver.save(progress)
+        elif self._is_due(step, flags.drift_step):
+            require_same_weights(trainer.optimizer.weights, trainer.mesh, step)
+        if self._is_due(step, flags.eval_step):
+            self._evaluate(log)
+        if saves:
+            self.saver.prune(progress)
+        self.saver.check()
 
     def _is_due(self, step: int, interval: int) -> bool:
         return interval > 0 and (step % interval == 0 or step == self.steps.stop - 1)
-
-    def _examples(self) -> Generator[Example, None, None]:
-        count, replica = self.flags.local_batch, self.trainer.mesh.dp.rank
-        places = ((step, slot) for step in self.steps for slot in range(replica * count, (replica + 1) * count))
-        return load_examples(
-            ExampleMaker(self.sampler, self.job.config, self.job.train), places, self.flags.num_workers
-        )
 
     def _unless_stopped(self, examples: Iterator[Example]) -> Iterator[Example]:
         """The launcher kills 30 s after its signal, and a whole step may take longer: ask before each example."""
@@ -139,3 +143,7 @@ class _Loop:
             self.progress.note_evaluation(result, self.flags.keep_best)
         if self.flags.save_step and self.progress.best_step == self.progress.step:
             self.saver.save(self.progress)
+
+    def _set_status(self, status: str) -> None:
+        if self.trainer.mesh.world.rank == 0:
+            write_status(self.flags.log_dir, status, self.progress.step)

@@ -13,7 +13,7 @@ SCORES = ("lddt_ca",)
 class ExampleResult:
     name: str
     num_recycle: int
-    terms: dict[str, float]  # before length scaling; `total` is the loss
+    terms: dict[str, float]  # before length scaling; `total` is the loss. Empty if memory ran out
     finite: bool  # its loss and its gradient
     rejections: list[Rejection]  # the chains that it took the place of
 
@@ -30,9 +30,22 @@ class StepResult:
     @property
     def terms(self) -> dict[str, float]:
         """Means over the global batch; the total is called `loss`."""
-        count = len(self.examples)
-        means = {name: sum(e.terms[name] for e in self.examples) / count for name in self.examples[0].terms}
+        if not (examples := self.computed):
+            return {"loss": math.nan}
+        means = {name: sum(e.terms[name] for e in examples) / len(examples) for name in examples[0].terms}
         return {"loss": means.pop("total"), **means}
+
+    @property
+    def computed(self) -> list[ExampleResult]:
+        return [example for example in self.examples if example.terms]
+
+    @property
+    def too_large(self) -> list[str]:
+        return [example.name for example in self.examples if not example.terms]
+
+    @property
+    def not_finite(self) -> list[str]:
+        return [example.name for example in self.examples if not example.finite]
 
 
 @dataclass(frozen=True)

@@ -4,30 +4,36 @@ import logging
 import math
 import secrets
 import tempfile
-from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
-from typing import TypeVar, cast
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 
 from alphafold_paddle import __version__, runtime
 from alphafold_paddle.config.flags import Flags
-from alphafold_paddle.errors import UserError, writing
+from alphafold_paddle.errors import writing
 from alphafold_paddle.model.alphafold import AlphaFold
 from alphafold_paddle.ops.precision import Precision
 from alphafold_paddle.ops.select import select_ops
-from alphafold_paddle.training.checkpoints.resume import Origin, find_origin, keep_global_batch, make_room, restore
+from alphafold_paddle.training.checkpoints.resume import (
+    Origin,
+    find_origin,
+    flags_of_restart,
+    keep_global_batch,
+    make_room,
+    restore,
+)
 from alphafold_paddle.training.checkpoints.shelf import Shelf
 from alphafold_paddle.training.job import Job
 from alphafold_paddle.training.loggers.rewind import rewind_logs
 from alphafold_paddle.training.progress import Progress
+from alphafold_paddle.training.ranks import on_first_rank
 from alphafold_paddle.training.record import write_run_record
 from alphafold_paddle.training.step import Trainer
 from alphafold_paddle.weights.loading import initialize, load_weights, save_weights
+from ppfleetx_ext.lifeline import lifeline
 from ppfleetx_ext.scg import Mesh, init_mesh
 
 logger = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -42,35 +48,51 @@ class Start:
         return self.origin is not None and "step" not in self.job.flags.reset
 
 
-def start(job: Job) -> Start:
+@contextmanager
+def started(job: Job) -> Iterator[Start]:
+    """Within the block, the model folder is this run's, and the loss of a rank ends the others."""
     flags = job.flags
     if flags.threads:
         runtime.set_threads(flags.threads)
+    if flags.deterministic:
+        runtime.make_deterministic()
     device, warning = runtime.select_device(flags.device)
     if warning:
         logger.warning(warning)
     mesh = init_mesh(flags.dap_degree, flags.bp_degree)
-    _on_first_rank(mesh, lambda: _require_writable(flags.log_dir, "--log_dir"))
-    if flags.save_step and not flags.only_test:
-        _on_first_rank(mesh, lambda: _require_writable(flags.model_dir, "--model_dir"))
+    with lifeline(mesh.world), ExitStack() as claims:
+        on_first_rank(mesh, lambda: _claim_folders(flags, claims))
+        begun = _start(job, mesh)
+        for line in _summary(begun, device):
+            logger.info(line)
+        yield begun
+
+
+def _start(job: Job, mesh: Mesh) -> Start:
+    restart = on_first_rank(mesh, lambda: flags_of_restart(job.flags))
+    flags = replace(job.flags, resume=restart.resume, reset=restart.reset)
+    job = replace(job, flags=flags)
     ops, obstacle = select_ops(flags.kernels, Precision.from_flags(flags.precision, flags.amp_level))
     if obstacle:
         logger.warning(f"Using the plain kernels, not the fused ones: {obstacle}")
 
-    model, origin = AlphaFold(job.config), _on_first_rank(mesh, lambda: find_origin(flags))
+    model, origin = AlphaFold(job.config), on_first_rank(mesh, lambda: find_origin(flags))
     if origin is None:
-        seed = _on_first_rank(mesh, lambda: secrets.randbelow(2**31) if flags.seed is None else flags.seed)
+        seed = on_first_rank(mesh, lambda: _first_seed(flags))
         _give_first_weights(model, flags, seed)
-        trainer, progress = Trainer(model, job.train, ops, mesh, seed), Progress(step=flags.start_step - 1)
     else:
         job = keep_global_batch(job, origin, mesh.dp.size)
         seed = flags.seed if "step" in flags.reset and flags.seed is not None else origin.seed
-        trainer = Trainer(model, job.train, ops, mesh, seed)
-        progress = restore(job, trainer, origin)
-    begun = Start(job, trainer, progress, origin)
-    for line in _summary(begun, device):
-        logger.info(line)
-    return begun
+    # Which example finds too little memory depends on the machine, and not on the seed.
+    trainer = Trainer(model, job.train, ops, mesh, seed, skips_too_large=not flags.deterministic)
+    progress = restore(job, trainer, origin) if origin else Progress(step=flags.start_step - 1)
+    return Start(job, trainer, progress, origin)
+
+
+def _first_seed(flags: Flags) -> int:
+    if flags.seed is not None:
+        return flags.seed
+    return 0 if flags.deterministic else secrets.randbelow(2**31)
 
 
 def prepare_folders(begun: Start, redo_evaluation: bool) -> None:
@@ -87,19 +109,7 @@ def prepare_folders(begun: Start, redo_evaluation: bool) -> None:
         rewind_logs(job.flags.log_dir, step + 1, step if redo_evaluation else step + 1)
         write_run_record(job, trainer, step + 1)
 
-    _on_first_rank(trainer.mesh, prepare)
-
-
-def _on_first_rank(mesh: Mesh, work: Callable[[], T]) -> T:
-    """Every rank gets the result, or the user's mistake."""
-    try:
-        outcome = work() if mesh.world.rank == 0 else None
-    except UserError as error:
-        mesh.world.all_gather_objects(UserError(str(error)))
-        raise
-    if isinstance(shared := mesh.world.all_gather_objects(outcome)[0], UserError):
-        raise shared
-    return cast(T, shared)
+    on_first_rank(trainer.mesh, prepare)
 
 
 def _give_first_weights(model: AlphaFold, flags: Flags, seed: int) -> None:
@@ -111,11 +121,17 @@ def _give_first_weights(model: AlphaFold, flags: Flags, seed: int) -> None:
         logger.warning("--only_test without --init_model or a checkpoint evaluates random weights")
 
 
-def _require_writable(folder: Path, flag: str) -> None:
-    """Found out now, and not at the first save."""
-    with writing(folder, f"to {flag}"):
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+def _claim_folders(flags: Flags, claims: ExitStack) -> None:
+    """That one cannot be written is found out now, and not at the first save."""
+    saves = flags.save_step and not flags.only_test
+    for flag, folder in ({"--log_dir": flags.log_dir} | ({"--model_dir": flags.model_dir} if saves else {})).items():
+        with writing(folder, f"to {flag}"):
+            if not flags.dry_run:
+                folder.mkdir(parents=True, exist_ok=True)
+            nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+            tempfile.TemporaryFile(dir=nearest).close()
+    if saves and not flags.dry_run:
+        claims.enter_context(Shelf(flags.model_dir).claimed())
 
 
 def _summary(begun: Start, device: str) -> list[str]:
@@ -124,6 +140,7 @@ def _summary(begun: Start, device: str) -> list[str]:
     source = origin.path if origin else flags.init_model or "the initialisers"
     parameters = sum(math.prod(parameter.shape) for parameter in model.parameters())
     threads = f" with {runtime.num_threads()} threads a rank" if device == "cpu" else ""
+    drawn = flags.seed is None and not (origin or flags.deterministic)
     lines = [
         f"alphafold-paddle {__version__} on {device}{threads}: "
         f"{trainer.ops.precision.value}, {trainer.ops.name} kernels",
@@ -132,8 +149,7 @@ def _summary(begun: Start, device: str) -> list[str]:
         f"Layout: {mesh}, rank {mesh.world.rank} of {mesh.world.size}; "
         f"global batch {mesh.dp.size * flags.local_batch} = dp {mesh.dp.size} x batch_size {flags.batch_size} "
         f"x gradient merge {flags.gradient_merge_k_steps}",
-        f"Seed: {trainer.seed}"
-        + (" (drawn; give it as --seed to repeat this run)" if flags.seed is None and not origin else ""),
+        f"Seed: {trainer.seed}" + (" (drawn; give it as --seed to repeat this run)" if drawn else ""),
         f"Data: {'; '.join(map(str, job.dataset.sources))}",
     ]
     if job.dataset.distill:

@@ -1,5 +1,7 @@
 """One training step: forward, backward, sum over BP, sum over DAP, clip, average over DP, update, EMA."""
 
+import functools
+import gc
 import itertools
 import math
 from collections.abc import Iterator
@@ -18,9 +20,10 @@ from alphafold_paddle.model.context import Context
 from alphafold_paddle.model.inputs import Inputs
 from alphafold_paddle.ops.plain import Ops
 from alphafold_paddle.randomness import Key
-from alphafold_paddle.training.faults import require_same_chain
+from alphafold_paddle.training.causes import is_out_of_memory
 from alphafold_paddle.training.flat import FlatParameters
 from alphafold_paddle.training.optimizer import Optimizer
+from alphafold_paddle.training.ranks import require_same_chain
 from alphafold_paddle.training.results import ExampleResult, StepResult
 from alphafold_paddle.training.stopwatch import Stopwatch
 from ppfleetx_ext import bp, dap, dp
@@ -35,42 +38,77 @@ class _Pending:
     name: str
     num_recycle: int
     rejections: list[Rejection]
-    terms: dict[str, Tensor]
-    grad_norm: Tensor  # its own under per-example clipping, and otherwise that of this rank's sum so far
+    terms: dict[str, Tensor]  # none if memory ran out
+    grad_norm: Tensor  # before clipping; when clipping follows averaging, of this rank's part alone
 
 
 class Trainer:
     """A model with its optimizer state. It takes the model's weights as they are, from the first rank."""
 
-    def __init__(self, model: AlphaFold, train: ConfigDict, ops: Ops, mesh: Mesh, seed: int) -> None:
+    def __init__(
+        self, model: AlphaFold, train: ConfigDict, ops: Ops, mesh: Mesh, seed: int, skips_too_large: bool = True
+    ) -> None:
         self.model, self.train, self.ops, self.mesh, self.seed = model, train, ops, mesh, seed
         self.flat = FlatParameters(model)
         dp.param_sync(self.flat.values, mesh.world)
         self.optimizer = Optimizer(self.flat.values, train, ops)
-
         self.clips_each = train.optimizer.clip_per_example
-        # The step's gradient. To be clipped alone, an example's must first go through a buffer of its own.
-        self.gradient = paddle.zeros_like(self.flat.values) if self.clips_each else self.flat.gradient.buffer
+        # Other ranks would be left waiting in the middle of the example.
+        self.skips_too_large = skips_too_large and mesh.world.size == 1
+        self.gradient = self.flat.gradient.buffer  # the last step's
 
     def step(self, step: int, examples: Iterator[Example], count: int, lr: float) -> StepResult:
         """Take this replica's `count` examples, and update the weights unless anything is not finite."""
         watch, limit = Stopwatch(), self.train.optimizer.grad_clip
-        self.gradient.zero_()
-        pending = [self._add_gradient(example, watch) for example in itertools.islice(examples, count)]
+        pending = self._sum_gradients(itertools.islice(examples, count), count, watch)
         if not self.clips_each:
             self._sum_over_replica()
-        dp.grad_sync(self.gradient, self.mesh.dp, count)
+        computed = sum(bool(example.terms) for example in pending)
+        dp.grad_sync(self.gradient, self.mesh.dp, max(computed, 1))
         results, grad_norm = self._share_results(pending)
         watch.lap("gradsync")
 
-        sound = math.isfinite(grad_norm) and all(result.finite for result in results)
+        sound = computed > 0 and math.isfinite(grad_norm) and all(result.finite for result in results)
         if sound:
             clipping = limit / grad_norm if not self.clips_each and 0 < limit < grad_norm else 1.0
             self.optimizer.update(self.gradient, clipping, lr)
         watch.lap("update")
         return StepResult(step, results, grad_norm, lr, not sound, watch.seconds)
 
-    def _add_gradient(self, example: Example, watch: Stopwatch) -> _Pending:
+    def _sum_gradients(self, examples: Iterator[Example], count: int, watch: Stopwatch) -> list[_Pending]:
+        """Leave their sum in `gradient`. Each example's is alone there first, to be clipped, blamed or dropped."""
+        pending = []
+        for index, example in enumerate(examples):
+            if index == 1:
+                paddle.assign(self.gradient, self._earlier)
+            elif index > 1:
+                self._earlier.add_(self.gradient)
+            self.gradient.zero_()
+            terms = self._differentiate_if_it_fits(example, watch)
+            grad_norm = self._clip() if self.clips_each else self.ops.l2_norm(self.gradient)
+            pending.append(_Pending(example.name, len(example.features) - 1, example.rejections, terms, grad_norm))
+            watch.lap("gradsync")
+        if count > 1:
+            self.gradient.add_(self._earlier)
+        return pending
+
+    @functools.cached_property
+    def _earlier(self) -> Tensor:
+        """The sum over the step's earlier examples. A batch of one never makes it."""
+        return paddle.empty_like(self.gradient)
+
+    def _differentiate_if_it_fits(self, example: Example, watch: Stopwatch) -> dict[str, Tensor]:
+        try:
+            return self._differentiate(example, watch)
+        except Exception as error:
+            if not (self.skips_too_large and is_out_of_memory(error)):
+                raise
+        gc.collect()  # the abandoned graph has cycles
+        self.gradient.zero_()
+        return {}
+
+    def _differentiate(self, example: Example, watch: Stopwatch) -> dict[str, Tensor]:
+        """The example's loss terms. Its gradient is added to `gradient`."""
         require_same_chain(example.name, self.mesh)
         passes = [Inputs.from_features(features) for features in example.features]
         labels = Labels.from_arrays(example.labels, example.features[-1], example.dynamic.use_clamped_fape)
@@ -84,11 +122,7 @@ class Trainer:
         num_res = int(example.features[-1]["seq_length"])
         (terms["total"] * (math.sqrt(num_res) if self.train.loss_rescale_with_n_res else 1.0)).backward()
         watch.lap("backward")
-
-        grad_norm = self._clip_and_add() if self.clips_each else self.ops.l2_norm(self.gradient)
-        watch.lap("gradsync")
-        terms = {name: term.detach() for name, term in terms.items()}
-        return _Pending(example.name, len(passes) - 1, example.rejections, terms, grad_norm)
+        return {name: term.detach() for name, term in terms.items()}
 
     def _context(self, example: Example) -> Context:
         settings = self.model.config.model.global_config
@@ -99,26 +133,24 @@ class Trainer:
         bp.grad_sync(self.flat.gradient, self.mesh.bp)
         dap.grad_sync(self.flat.gradient, self.mesh.dap)
 
-    def _clip_and_add(self) -> Tensor:
-        """Move one example's gradient into the step's. Returns its norm before clipping."""
+    def _clip(self) -> Tensor:
+        """Complete and clip one example's gradient. Returns its norm before clipping."""
         self._sum_over_replica()
-        own, limit = self.flat.gradient.buffer, self.train.optimizer.grad_clip
-        grad_norm = self.ops.l2_norm(own)
-        self.gradient.add_(own.multiply_(limit / grad_norm.clip(min=limit)) if limit else own)
-        own.zero_()
+        grad_norm = self.ops.l2_norm(self.gradient)
+        if limit := self.train.optimizer.grad_clip:
+            self.gradient.multiply_(limit / grad_norm.clip(min=limit))
         return grad_norm
 
     def _share_results(self, pending: list[_Pending]) -> tuple[list[ExampleResult], float]:
         """The global batch's results and the gradient's norm: the same on every rank, so that all act alike."""
-        norms = paddle.stack([example.grad_norm for example in pending]).numpy().tolist()
-        mine, tainted = [], False
-        for example, grad_norm in zip(pending, norms, strict=True):
-            values = paddle.stack(list(example.terms.values())).numpy().tolist()
-            # In a running sum, only the first example after which it is not finite can be blamed.
-            finite = math.isfinite(sum(values)) and (tainted or math.isfinite(grad_norm))
-            tainted = not self.clips_each and not math.isfinite(grad_norm)
-            terms = dict(zip(example.terms, values, strict=True))
+        mine, norms = [], []
+        for example in pending:
+            grad_norm, *values = paddle.stack([example.grad_norm, *example.terms.values()]).numpy().tolist()
+            terms, finite = dict(zip(example.terms, values, strict=True)), math.isfinite(grad_norm + sum(values))
             mine.append(ExampleResult(example.name, example.num_recycle, terms, finite, example.rejections))
+            norms += [grad_norm] if terms else []
+        if not norms:
+            return mine, math.nan
 
         my_norm = sum(norms) / len(norms) if self.clips_each else float(self.ops.l2_norm(self.gradient).numpy())
         ranks = self.mesh.world.all_gather_objects((mine, my_norm))

@@ -11,6 +11,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import safetensors.numpy
 
 from alphafold_paddle.arrays import Arrays
@@ -90,8 +91,16 @@ def read_tensors(folder: Path, name: str) -> Arrays:
 
 
 def _write_tensors(path: Path, arrays: Arrays) -> None:
-    # Not `save_file`, whose errors do not say that the disk is full, and whose files only their owner can read.
-    path.write_bytes(safetensors.numpy.save(arrays))
+    """As safetensors, one fp32 tensor at a time. The library holds Python's lock for a whole file, and so the loop."""
+    header, end = {}, 0
+    for name in sorted(arrays):
+        start, end = end, end + 4 * arrays[name].size
+        header[name] = {"dtype": "F32", "shape": arrays[name].shape, "data_offsets": (start, end)}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.writelines(np.ascontiguousarray(arrays[name], "<f4").data for name in header)
 
 
 def _file_checksum(path: Path) -> str:

@@ -1,9 +1,11 @@
 """Where a run starts: afresh, or from a checkpoint whose settings still fit."""
 
 import logging
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from alphafold_paddle.cluster.mailbox import RESTARTED
 from alphafold_paddle.config.flags import Flags
 from alphafold_paddle.config.model import POSITION_KEY, build_model_config, same_network
 from alphafold_paddle.config.tree import Tree, leaves
@@ -31,6 +33,14 @@ class Origin:
     @property
     def seed(self) -> int:
         return int(self.state["seed"])
+
+
+def flags_of_restart(flags: Flags) -> Flags:
+    """A command that is run again after a failure goes on from its own work, wherever it first began."""
+    shelf = Shelf(flags.model_dir)
+    if os.environ.get(RESTARTED) and any(shelf.checkpoint(step).is_dir() for step in shelf.contents()):
+        return replace(flags, resume="", reset=())
+    return flags
 
 
 def find_origin(flags: Flags) -> Origin | None:
@@ -110,8 +120,8 @@ def _compare_settings(job: Job, trainer: Trainer, origin: Origin) -> None:
         logger.warning(f"Changed since {origin.path}: {listing(changes, 40)}")
 
 
-def make_room(flags: Flags, origin: Origin | None, first_step: int) -> None:
-    """Refuse a folder that holds another run, and set aside this run's own later steps."""
+def refuse_another_run(flags: Flags, origin: Origin | None, first_step: int) -> Path | None:
+    """Raise if the model folder holds one. Returns the path in it that this run goes on from, if any."""
     shelf = Shelf(flags.model_dir)
     source = origin.path if origin else flags.init_model
     own = source is not None and source.resolve().parent == shelf.folder.resolve() and first_step > 0
@@ -123,10 +133,16 @@ def make_room(flags: Flags, origin: Origin | None, first_step: int) -> None:
             f"--model_dir {shelf.folder} holds another run ({listing((f'step_{step}' for step in contents), 3)}). "
             "Give --resume to go on with it, or choose another folder"
         )
+    return source.resolve() if own and source else None
+
+
+def make_room(flags: Flags, origin: Origin | None, first_step: int) -> None:
+    """Refuse a folder that holds another run, and set aside this run's own later steps."""
+    shelf, source = Shelf(flags.model_dir), refuse_another_run(flags, origin, first_step)
     shelf.sweep()
     # HelixFold's restart takes step n again, from step_n.pdparams: that file stays, so that the command still works.
     shelf.set_aside(
         step
-        for step, paths in contents.items()
-        if step >= first_step and not (own and source and source.resolve() in map(Path.resolve, paths))
+        for step, paths in shelf.contents().items()
+        if step >= first_step and all(path.resolve() != source for path in paths)
     )

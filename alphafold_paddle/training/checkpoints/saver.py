@@ -6,10 +6,16 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
 
-from alphafold_paddle.arrays import Array
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from alphafold_paddle.arrays import Arrays
 from alphafold_paddle.training.checkpoints.shelf import Shelf
+from alphafold_paddle.training.checkpoints.upload import Uploader
 from alphafold_paddle.training.job import Job
 from alphafold_paddle.training.progress import Progress
+from alphafold_paddle.training.ranks import require_same_weights
 from alphafold_paddle.training.record import describe
 from alphafold_paddle.training.step import Trainer
 from alphafold_paddle.weights.checkpoint import Checkpoint, write_checkpoint
@@ -19,25 +25,47 @@ from alphafold_paddle.weights.loading import save_weights
 logger = logging.getLogger(__name__)
 
 
+def _host_copies(buffers: dict[str, Tensor]) -> Arrays:
+    if paddle.get_device() != "cpu":
+        return {name: buffer.numpy() for name, buffer in buffers.items()}
+    # Fresh pages cost more than the copying, and NumPy, unlike Paddle, lets threads share that.
+    with ThreadPoolExecutor(len(buffers)) as threads:
+        return dict(zip(buffers, threads.map(np.copy, map(np.from_dlpack, buffers.values())), strict=True))
+
+
+class Snapshot:
+    """A copy of a run's state in host memory, which any thread may write."""
+
+    def __init__(self, job: Job, trainer: Trainer, progress: Progress) -> None:
+        self.state = {"progress": asdict(progress), "updates": trainer.optimizer.updates, **describe(job, trainer)}
+        self._buffers = _host_copies(trainer.optimizer.buffers)
+        self._flat = trainer.flat
+
+    def values(self, name: str) -> Arrays:
+        return self._flat.unpack(self._buffers[name])
+
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(self.state, {name: to_unfused(self.values(name)) for name in self._buffers})
+
+
 class Saver:
     """Every rank holds the same state, so the first alone writes. A failure is raised by the next call."""
 
     def __init__(self, job: Job, trainer: Trainer) -> None:
         self.job, self.trainer, self.shelf = job, trainer, Shelf(job.flags.model_dir)
-        self._description = describe(job, trainer)
         self._writes = trainer.mesh.world.rank == 0
+        self._uploader = Uploader(job.remote, job.flags.tensorboard_dir) if job.remote and self._writes else None
         self._thread = ThreadPoolExecutor(1)
         self._pending: list[Future[None]] = []
 
     def save(self, progress: Progress) -> None:
-        """The state after `progress.step`, unless the folder has that step already."""
+        """The state after `progress.step`, unless the folder has that step already. All ranks call it together."""
+        require_same_weights(self.trainer.optimizer.weights, self.trainer.mesh, progress.step)
         if not self._writes:
             return
         self.wait()  # one copy in memory at a time
         if progress.step not in self.shelf.contents():
-            buffers = {name: buffer.numpy() for name, buffer in self.trainer.optimizer.buffers.items()}
-            state = {"progress": asdict(progress), "updates": self.trainer.optimizer.updates, **self._description}
-            self._start(functools.partial(self._write, progress.step, state, buffers))
+            self._start(functools.partial(self._write, progress.step, Snapshot(self.job, self.trainer, progress)))
 
     def prune(self, progress: Progress) -> None:
         """With `keep_last`, remove all but the newest steps and the best; after any save that is under way."""
@@ -56,17 +84,19 @@ class Saver:
 
     def close(self) -> None:
         self._thread.shutdown()
+        if self._uploader:
+            self._uploader.close()
         self.wait()
 
     def _start(self, work: Callable[[], None]) -> None:
         self._pending.append(self._thread.submit(work))
 
-    def _write(self, step: int, state: dict, buffers: dict[str, Array]) -> None:
-        values = {name: self.trainer.flat.unpack(buffer) for name, buffer in buffers.items()}
-        tensors = {name: to_unfused(arrays) for name, arrays in values.items()}
-        write_checkpoint(self.shelf.checkpoint(step), Checkpoint(state, tensors))
-        save_weights(self.trainer.model, self.shelf.weights(step), step, values["weights"])
-        logger.info(f"Saved {self.shelf.checkpoint(step)} and {self.shelf.weights(step).name}")
+    def _write(self, step: int, snapshot: Snapshot) -> None:
+        write_checkpoint(folder := self.shelf.checkpoint(step), snapshot.checkpoint())
+        save_weights(self.trainer.model, self.shelf.weights(step), step, snapshot.values("weights"))
+        logger.info(f"Saved {folder} and {self.shelf.weights(step).name}")
+        if self._uploader:
+            self._uploader.upload(folder)
 
     def _remove_old(self, count: int, kept: set[int | None]) -> None:
         # Only whole checkpoints count, and only they are removed: bare weights are not ours.

@@ -24,10 +24,10 @@ def open_loggers(flags: Flags, mesh: Mesh, steps: range | None) -> Iterator[Logg
         def add(logger: Logger) -> None:
             loggers.append(stack.enter_context(closing(logger)))
 
-        if mesh.world.rank == 0:
+        if mesh.world.rank == 0 and not flags.dry_run:
             add(MetricsFile(flags.log_dir / "metrics.jsonl"))
             if steps is not None:
-                add(TensorBoard(flags.log_dir / "tensorboard_log_dir", flags.log_step, steps))
+                add(TensorBoard(flags.tensorboard_dir, flags.log_step, steps))
         if steps and mesh.world.rank == 0 and console.is_terminal:
             add(ProgressBar(steps))
             add(LogLines(every=flags.log_step))  # a line a step would bury the bar

@@ -31,11 +31,10 @@ class MetricsFile(Logger):
         }
         if failed := [rejection.name for e in examples for rejection in e.rejections if rejection.failed]:
             line["failed_examples"] = failed
+        if result.too_large:
+            line["out_of_memory"] = result.too_large
         if result.skipped:
-            line |= {
-                "skipped": True,
-                "not_finite": [example.name for example in examples if not example.finite],
-            }
+            line |= {"skipped": True, "not_finite": result.not_finite}
         self._write(line)
 
     def evaluation(self, result: EvaluationResult) -> None:

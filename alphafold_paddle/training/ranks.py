@@ -1,0 +1,46 @@
+"""What the ranks must agree on: the first rank's decisions, the chain that a replica reads, and the weights."""
+
+import zlib
+from collections import Counter
+from collections.abc import Callable
+from typing import TypeVar, cast
+
+from paddle import Tensor
+
+from alphafold_paddle.errors import Failure, UserError, listing
+from ppfleetx_ext.scg import Mesh
+
+T = TypeVar("T")
+
+
+def on_first_rank(mesh: Mesh, work: Callable[[], T]) -> T:
+    """Every rank gets the result, or the user's mistake."""
+    try:
+        outcome = work() if mesh.world.rank == 0 else None
+    except UserError as error:
+        mesh.world.all_gather_objects(UserError(str(error)))
+        raise
+    if isinstance(shared := mesh.world.all_gather_objects(outcome)[0], UserError):
+        raise shared
+    return cast(T, shared)
+
+
+def require_same_chain(name: str | None, mesh: Mesh) -> None:
+    """The ranks of a replica each read the chain. If a read fails on one alone, their shards would not fit."""
+    for group in (mesh.bp, mesh.dap):
+        if len(set(names := group.all_gather_objects(name))) > 1:
+            found = ", ".join(f"rank {rank}: {name or 'none'}" for rank, name in zip(group.ranks, names, strict=True))
+            raise UserError(f"ranks that share a chain read different ones ({found}): do all see the same files?")
+
+
+def require_same_weights(weights: Tensor, mesh: Mesh, step: int) -> None:
+    """Every rank makes the same update by itself, so a faulty card or link would otherwise go unseen."""
+    if mesh.world.size == 1:
+        return
+    checksums = mesh.world.all_gather_objects(zlib.crc32(weights.numpy().data))
+    usual = Counter(checksums).most_common(1)[0][0]
+    if odd := [str(rank) for rank, checksum in enumerate(checksums) if checksum != usual]:
+        raise Failure(
+            f"after step {step}, the weights of rank {listing(odd)} have drifted from the others'. Nothing is saved, "
+            "and --resume goes on from the last checkpoint. If it recurs, look for faulty or unlike hardware"
+        )

@@ -1,0 +1,1 @@
+"""Figures for how well a run survives: `python -m utils.stress`."""
