@@ -105,8 +105,11 @@ def _default_threads() -> int:
     # The launcher imports Paddle, so its ranks inherit a 1 that nobody chose.
     if asked.isdigit() and int(asked) > (1 if "PADDLE_LOCAL_SIZE" in os.environ else 0):
         return int(asked)
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return max(cores // ranks, 1)
+    return max(available_cores() // ranks, 1)
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 _threads = 1

@@ -15,7 +15,7 @@ from runs import Run, command, running, scalars, settings, train_on_ranks, wait_
 
 import alphafold_paddle as afp
 from alphafold_paddle.cli.main import main
-from alphafold_paddle.training.checkpoints import shelf
+from alphafold_paddle.formats import files
 from alphafold_paddle.weights import checkpoint
 from alphafold_paddle.weights.helixfold import to_unfused
 from alphafold_paddle.weights.loading import read_weights
@@ -186,9 +186,9 @@ def test_random_kills_lose_nothing():
 
 
 def test_a_folder_in_use_is_refused(train, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(shelf, "_CLAIM_SECONDS", 0)
+    monkeypatch.setattr(files, "_CLAIM_SECONDS", 0)
     run = train("run", "--train_step", 1)
-    with shelf.Shelf(run.folder).claimed():
+    with files.claimed(run.folder, "--model_dir"):
         train("run", "--resume", status=2)
     assert "in use by a run that is still going" in capsys.readouterr().err and len(run.steps) == 1
 

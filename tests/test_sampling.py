@@ -19,8 +19,7 @@ from alphafold_paddle.data.dataset import Entry, Source, open_dataset
 from alphafold_paddle.data.examples import ExampleMaker
 from alphafold_paddle.data.loader import load_examples
 from alphafold_paddle.data.sampler import LoopedSampler, draw_dynamic_features
-from alphafold_paddle.data.truth import LowConfidence, read_truth
-from alphafold_paddle.formats.feature_pickle import read_features
+from alphafold_paddle.data.truth import LowConfidence, read_inputs, read_truth
 
 LAYOUT = "data/helixfold_layout"
 
@@ -99,7 +98,7 @@ def test_every_chain_of_the_layout_is_read_as_expected(subtests):
     for part in dataset.sources:
         for entry in itertools.chain(*part.clusters):
             with subtests.test(entry.name):
-                raw, fact = read_features(entry.features), facts[entry.name]
+                raw, fact = read_inputs(entry), facts[entry.name]
                 seen.add(entry.name)
                 assert raw.msa.shape == (fact["msa_rows"], fact["length"])
                 if fact.get("mean_plddt", 100) <= 50:

@@ -27,6 +27,8 @@ def test_awkward_files(subtests):
                 assert chain.sequence == facts["sequence"]
                 assert chain.mask[:, atoms.CA].sum() == facts["residues_with_ca"]
                 for ca in facts["ca"] + facts["ca_awkward"]:
+                    assert chain.author_numbers[ca["index"]] == f"{ca['auth_number']}{ca['insertion_code']}"
+                    assert chain.monomers[ca["index"]] == ca["name"]
                     places = np.array(ca.get("xyz_any_of") or [ca["xyz"]])
                     assert np.abs(places - chain.positions[ca["index"], atoms.CA]).max(-1).min() < 1e-3
 
@@ -91,12 +93,12 @@ def test_tags_and_mutations_are_placed_and_another_protein_is_refused(tmp_path):
     chain, entry = Structure(path).chain("A"), Entry("1a8o_A", tmp_path, path, "A")
     truth = read_truth(entry, "HHHHHH" + chain.sequence[:13] + "A" + chain.sequence[14:])
     assert not truth.mask[:6].any()
-    np.testing.assert_array_equal(truth.positions[6:, atoms.CA], chain.positions[:, atoms.CA])
+    np.testing.assert_array_equal(truth.positions[6:, atoms.CA], chain.positions[:, atoms.CA].astype(np.float32))
     assert (truth.mask[19].sum(), chain.mask[13].sum()) == (5, 12)
     with pytest.raises(UserError, match="does not hold the sequence"):
         read_truth(entry, chain.sequence[::-1])
     with pytest.raises(UserError, match="no protein chain 'a'; its author chains: 'A'"):
-        read_truth(replace(entry, chain_id="a"), chain.sequence)
+        read_truth(entry._replace(chain_id="a"), chain.sequence)
 
 
 def test_lddt_ca_is_openstructures():
@@ -107,3 +109,13 @@ def test_lddt_ca_is_openstructures():
         if len(common[0]) == len(native.numbers):
             score = lddt_ca(model.positions[common[1], atoms.CA], native.positions[:, atoms.CA], native.mask[:, 1])
             assert score == pytest.approx(facts["lddt_ca"], abs=2e-4), name
+
+
+@pytest.mark.parametrize("damage", ["\0", "\x1b[31m", " "])
+def test_a_line_whose_columns_have_shifted_is_named(tmp_path, damage):
+    lines = shared("data/structures/T1026.pdb").read_text().splitlines()
+    index = next(i for i, line in enumerate(lines) if line.startswith("ATOM")) + 3
+    lines[index] = lines[index][:20] + damage + lines[index][20:]
+    (path := tmp_path / "x.pdb").write_text("\n".join(lines))
+    with pytest.raises(UserError, match=rf"x\.pdb: line {index + 1} has no three coordinates"):
+        Structure(path)

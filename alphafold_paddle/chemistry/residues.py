@@ -16,6 +16,9 @@ GLYCINE, PROLINE, ARGININE = (LETTERS.index(letter) for letter in "GPR")
 # Feature pickles number MSA and template residues alphabetically, as HHblits does.
 HHBLITS_LETTERS = "ACDEFGHIKLMNPQRSTVWYX-"
 FROM_HHBLITS = np.array([(LETTERS + "X-").index(letter) for letter in HHBLITS_LETTERS], np.uint8)
+# By ASCII code. As in AlphaFold's MSAs, B, Z and U count as D, E and C; any other letter is unknown.
+FROM_MSA_LETTER = np.full(256, UNKNOWN, np.uint8)
+FROM_MSA_LETTER[list(f"{LETTERS}BZU-".encode())] = [*range(20), *map(LETTERS.index, "DEC"), GAP]
 
 
 def encode(sequence: str) -> Array:

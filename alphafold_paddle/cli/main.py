@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from alphafold_paddle import __version__
-from alphafold_paddle.cli import demo, supervise, train
+from alphafold_paddle.cli import demo, inspect, prepare, supervise, train
 from alphafold_paddle.cli.parsing import Parser
 from alphafold_paddle.cluster.mailbox import Mailbox, exited
 from alphafold_paddle.errors import FAILED, INTERRUPTED, STOPPED, USER_ERROR, Failure, Stopped, UserError
 
-_COMMANDS = {"demo": demo, "train": train, "supervise": supervise}
+_COMMANDS = {"demo": demo, "prepare": prepare, "inspect": inspect, "train": train, "supervise": supervise}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

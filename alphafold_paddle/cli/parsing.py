@@ -1,6 +1,7 @@
 """What the commands' parsers share: both spellings of a flag, short errors, and checked values."""
 
 import argparse
+import datetime
 import math
 import re
 from collections.abc import Callable
@@ -31,6 +32,12 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message}. See `{self.prog} --help`")
 
 
+def add_flag(group: Any, flag: str, text: str, kind: Any = str, metavar: str | None = None, **options: Any) -> None:
+    """A flag whose default the parser has been given already. The help shows it, if there is one."""
+    shown = "" if group.get_default(flag[2:]) in (None, [], ()) else " (default: %(default)s)"
+    group.add_argument(flag, type=kind, metavar=metavar, help=text.replace("%", "%%") + shown, **options)
+
+
 def at_least(least: int) -> Callable[[str], int]:
     def whole_number(text: str) -> int:
         if not re.fullmatch(r"\s*[-+]?\d+\s*", text) or int(text) < least:
@@ -44,6 +51,19 @@ def positive_number(text: str) -> float:
     if not 0 < float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"{text!r} is not above 0")
     return float(text)
+
+
+def size(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of at least 0")
+    return float(text)
+
+
+def date(text: str) -> str:
+    try:
+        return datetime.date.fromisoformat(text).isoformat()
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a date such as 2018-04-30") from None
 
 
 def path(text: str) -> Path:

@@ -2,20 +2,16 @@
 
 import argparse
 
-from alphafold_paddle.cli.parsing import at_least
+from alphafold_paddle.cli.parsing import add_flag, at_least
 from alphafold_paddle.cluster.supervisor import Supervisor
 from alphafold_paddle.terminal import start_logging
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    def add(flag: str, default: int, metavar: str, text: str) -> None:
-        parser.add_argument(
-            flag, type=at_least(0), default=default, metavar=metavar, help=f"{text} (default: {default})"
-        )
-
-    add("--max_restarts", 3, "N", "then give up")
-    add("--pause", 10, "SECONDS", "before a restart")
-    add("--join_timeout", 900, "SECONDS", "how long a restart waits for the other nodes")
+    parser.set_defaults(max_restarts=3, pause=10, join_timeout=900)
+    add_flag(parser, "--max_restarts", "then give up", at_least(0), "N")
+    add_flag(parser, "--pause", "before a restart", at_least(0), "SECONDS")
+    add_flag(parser, "--join_timeout", "how long a restart waits for the other nodes", at_least(0), "SECONDS")
     parser.add_argument("words", nargs="+", metavar="COMMAND", help="after `--`: train.py, the launcher or srun")
 
 

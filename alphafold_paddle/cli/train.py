@@ -1,4 +1,4 @@
-"""Train or evaluate on a dataset in HelixFold's layout, alone or under paddle.distributed.launch."""
+"""Train or evaluate on a prepared dataset or one in HelixFold's layout, alone or under paddle.distributed.launch."""
 
 import argparse
 import dataclasses
@@ -7,6 +7,7 @@ import os
 import signal
 from typing import Any
 
+from alphafold_paddle.cli.parsing import add_flag as add
 from alphafold_paddle.cli.parsing import at_least, device, optional_path, path, positive_number
 from alphafold_paddle.cluster import mailbox, slurm
 from alphafold_paddle.config.flags import Flags
@@ -31,10 +32,6 @@ def add_arguments(parser: argparse.ArgumentParser, **defaults: Any) -> None:
     """`defaults` take the place of those in `Flags`."""
     usual = {field.name: field.default for field in dataclasses.fields(Flags)}
     parser.set_defaults(**usual | {"data_config": None, "set": [], "logging_level": "INFO"} | defaults)
-
-    def add(group: Any, flag: str, text: str, kind: Any = str, metavar: str | None = None, **options: Any) -> None:
-        shown = "" if parser.get_default(flag[2:]) in (None, [], ()) else " (default: %(default)s)"
-        group.add_argument(flag, type=kind, metavar=metavar, help=text + shown, **options)
 
     what = parser.add_argument_group("what to train")
     add(what, "--data_config", "the data JSON", path, "JSON")

@@ -1,4 +1,4 @@
-"""The data config: HelixFold's data JSON, with every path resolved and checked."""
+"""The data config: HelixFold's data JSON, whose sets may also be prepared ones, with every path checked."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +9,7 @@ from alphafold_paddle.errors import UserError, did_you_mean
 
 _SECTIONS = ("train", "valid", "distill", "test")
 _FOLDERS = ("feature_dir", "structure_dir")
+_PREPARED = "prepared_set"
 _FILES = ("protein_clust_file", "protein_map_file")
 
 
@@ -37,12 +38,23 @@ class FolderSet:
 
 
 @dataclass(frozen=True)
+class PreparedSet:
+    prepared_set: Path
+    distillation: Distillation | None = None
+
+    @property
+    def folder(self) -> Path:
+        """The dataset's, which holds `sets` and `chains`."""
+        return self.prepared_set.parent.parent
+
+
+@dataclass(frozen=True)
 class DataConfig:
     path: Path
-    train: ClusteredSet | None
-    valid: ClusteredSet | None
-    distill: ClusteredSet | None
-    test: dict[str, FolderSet]
+    train: ClusteredSet | PreparedSet | None
+    valid: ClusteredSet | PreparedSet | None
+    distill: ClusteredSet | PreparedSet | None
+    test: dict[str, FolderSet | PreparedSet]
 
 
 def load_data_config(path: Path) -> DataConfig:
@@ -51,20 +63,24 @@ def load_data_config(path: Path) -> DataConfig:
         if key not in _SECTIONS:
             raise UserError(f"{path}: unknown key {key!r}{did_you_mean(key, _SECTIONS)}")
 
-    test = {}
+    test: dict[str, FolderSet | PreparedSet] = {}
     for name, given in _group(tree.get("test") or {}, "test", path).items():
         # The name becomes part of a folder's name.
         require(not set(name) & set("/\\"), f"{path}: the name of a test set", name, "free of slashes")
-        section = _section(given, dict.fromkeys(_FOLDERS, ""), f"test.{name}", path)
-        test[name] = FolderSet(*(_resolve(section, key, f"test.{name}", path) for key in _FOLDERS))
+        where = f"test.{name}"
+        keys = (_PREPARED,) if _PREPARED in _group(given, where, path) else _FOLDERS
+        section = _section(given, dict.fromkeys(keys, ""), where, path)
+        paths = [_resolve(section, key, where, path) for key in keys]
+        test[name] = PreparedSet(paths[0]) if _PREPARED in keys else FolderSet(*paths)
     train, valid, distill = (_clustered_set(tree.get(name), name, path) for name in _SECTIONS[:3])
     return DataConfig(path, train, valid, distill, test)
 
 
-def _clustered_set(given: Any, name: str, path: Path) -> ClusteredSet | None:
+def _clustered_set(given: Any, name: str, path: Path) -> ClusteredSet | PreparedSet | None:
     if given is None:
         return None
-    defaults: Tree = dict.fromkeys(_FOLDERS + _FILES, "")
+    keys = (_PREPARED,) if _PREPARED in _group(given, name, path) else _FOLDERS + _FILES
+    defaults: Tree = dict.fromkeys(keys, "")
     if name == "distill":
         defaults |= {
             "min_mean_plddt": Distillation.min_mean_plddt,
@@ -80,8 +96,8 @@ def _clustered_set(given: Any, name: str, path: Path) -> ClusteredSet | None:
         require(not sampled or 1 <= depth[0] <= depth[1], f"{path}: distill.msa_sample", depth, rule)
         cuts = section["min_mean_plddt"], section["min_residue_plddt"]
         distillation = Distillation(*cuts, msa_depth=depth if sampled else None)
-    paths = {key: _resolve(section, key, name, path) for key in _FOLDERS + _FILES}
-    return ClusteredSet(distillation=distillation, **paths)
+    paths = {key: _resolve(section, key, name, path) for key in keys}
+    return (PreparedSet if _PREPARED in keys else ClusteredSet)(distillation=distillation, **paths)
 
 
 def _group(given: Any, name: str, path: Path) -> Tree:

@@ -1,27 +1,35 @@
 """Which chains a data config names, and where their files are. Only the lists are read here."""
 
 import functools
+import gc
 import hashlib
 import itertools
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
-from alphafold_paddle.config.data import ClusteredSet, DataConfig, Distillation, FolderSet
+from alphafold_paddle.config.data import ClusteredSet, DataConfig, Distillation, FolderSet, PreparedSet
 from alphafold_paddle.errors import UserError, listing, reading
+from alphafold_paddle.formats import prepared
 from alphafold_paddle.formats.files import read_rows
+from alphafold_paddle.formats.names import folded
 
 _FEATURE_FILES = ("features.pkl.gz", "features.pkl")
 _EXPERIMENTAL = (".cif", ".cif.gz", ".pdb", ".pdb.gz")
 _PREDICTED = (".pdb.gz", ".pdb", ".cif", ".cif.gz")
 
 
-@dataclass(frozen=True, slots=True)
-class Entry:
+class Entry(NamedTuple):
+    """Paths are kept as text: a set may have a million chains."""
+
     name: str
-    features: Path
-    structure: Path
+    features: str
+    structure: str
     chain_id: str | None  # None: the file's chain that fits the sequence best
+    is_prepared: bool = False  # then both paths are its chain file
 
 
 @dataclass
@@ -62,26 +70,44 @@ class Dataset:
         return [source for source in (self.train, self.distill, self.valid, *self.test.values()) if source]
 
 
-def open_dataset(config: DataConfig, max_samples: int | None = None) -> Dataset:
+def open_dataset(config: DataConfig, max_samples: int | None = None, allow_empty: bool = False) -> Dataset:
     """Index every set, keeping at most `max_samples` chains of each. A set left empty is an error."""
+    listed = functools.cache(prepared.chain_ids)
 
-    def clustered(name: str, settings: ClusteredSet | None) -> Source | None:
-        return None if settings is None else finish(_clustered_source(name, settings))
+    def source_of(name: str, settings: ClusteredSet | FolderSet | PreparedSet) -> Source:
+        if isinstance(settings, PreparedSet):
+            return finish(_prepared_source(name, settings, listed(settings.folder)))
+        if isinstance(settings, FolderSet):
+            return finish(_folder_source(name, settings))
+        return finish(_clustered_source(name, settings))
 
     def finish(source: Source) -> Source:
-        if not source.clusters:
+        if not (source.clusters or allow_empty):
             reasons = "; ".join(source.describe_dropped()) or "it lists none"
             raise UserError(f"{config.path}: no chain of the set {source.name!r} can be used: {reasons}")
         if max_samples is not None:
             source.clusters = _first_chains(source.clusters, max_samples)
         return source
 
-    return Dataset(
-        train=clustered("train", config.train),
-        distill=clustered("distill", config.distill),
-        valid=clustered("valid", config.valid),
-        test={name: finish(_folder_source(f"test-{name}", folders)) for name, folders in config.test.items()},
-    )
+    with _without_collection():
+        return Dataset(
+            train=source_of("train", config.train) if config.train else None,
+            distill=source_of("distill", config.distill) if config.distill else None,
+            valid=source_of("valid", config.valid) if config.valid else None,
+            test={name: source_of(f"test-{name}", settings) for name, settings in config.test.items()},
+        )
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Making millions of small objects, Python would spend half of the time looking for cycles among them."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _first_chains(clusters: list[list[Entry]], count: int) -> list[list[Entry]]:
@@ -89,30 +115,68 @@ def _first_chains(clusters: list[list[Entry]], count: int) -> list[list[Entry]]:
     return [members[: count - n] for members, n in zip(clusters, before, strict=False) if n < count]
 
 
+def _prepared_source(name: str, settings: PreparedSet, present: set[str]) -> Source:
+    source, folder = Source(name, distillation=settings.distillation), str(settings.folder)
+    for cluster in prepared.read_set(settings.prepared_set):
+        members = []
+        for chain, chain_id in cluster:
+            if chain_id in present:
+                members.append(Entry(chain, path := prepared.chain_file(folder, chain_id), path, None, True))
+            else:
+                source.drop(chain, f"without their file in {folder}/chains")
+        if members:
+            source.clusters.append(members)
+    return source
+
+
+class _Listing:
+    """A folder's names, found in any letter case. It is read once: a set may have a million chains."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = str(folder)
+        with reading(folder, "the folder"):
+            self.names = set(os.listdir(folder))  # noqa: PTH208
+
+    def find(self, stem: str, suffixes: tuple[str, ...]) -> str | None:
+        for suffix in suffixes:
+            if stem + suffix in self.names:
+                return f"{self.folder}/{stem}{suffix}"
+        for suffix in suffixes:
+            if name := self._by_lower_case.get(stem.lower() + suffix):
+                return f"{self.folder}/{name}"
+        return None
+
+    @functools.cached_property
+    def _by_lower_case(self) -> dict[str, str | None]:
+        """None where several names differ in case alone."""
+        found: dict[str, str | None] = {}
+        for name in self.names:
+            found[name.lower()] = None if name.lower() in found else name
+        return found
+
+
 class _Files:
-    """Finds a chain's two files. Folders are listed once: a set may have a million chains."""
+    """Finds a chain's two files."""
 
     def __init__(self, settings: ClusteredSet | FolderSet, suffixes: tuple[str, ...]) -> None:
-        self.settings, self.suffixes = settings, suffixes
-        with reading(settings.structure_dir, "the folder"):
-            self.structures = {path.name for path in settings.structure_dir.iterdir()}
-        with reading(settings.feature_dir, "the folder"), os.scandir(settings.feature_dir) as folder:
-            self.feature_folders = {item.name for item in folder if item.is_dir()}
+        self.structures, self.features = _Listing(settings.structure_dir), _Listing(settings.feature_dir)
+        self.suffixes = suffixes
 
-    def entry(self, source: Source, name: str, folder: str, stem: str, chain_id: str | None) -> Entry | None:
+    def entry(self, source: Source, name: str, sequence_id: str, stem: str, chain_id: str | None) -> Entry | None:
         """The chain's entry; or None, with the reason noted in `source`."""
-        feature_dir, structure_dir = self.settings.feature_dir, self.settings.structure_dir
-        candidates = _FEATURE_FILES if folder in self.feature_folders else ()
-        with reading(feature_dir / folder, "the folder"):
-            features = next((f for f in candidates if (feature_dir / folder / f).is_file()), None)
-        spellings = (case + suffix for case in (stem, stem.lower(), stem.upper()) for suffix in self.suffixes)
-        structure = next((file for file in spellings if file in self.structures), None)
-        if features is None:
-            source.drop(name, f"without {feature_dir}/<id>/{_FEATURE_FILES[0]}")
-        elif structure is None:
-            source.drop(name, f"without a structure in {structure_dir}")
+        if (features := self._features(sequence_id)) is None:
+            source.drop(name, f"without {self.features.folder}/<id>/{_FEATURE_FILES[0]}")
+        elif (structure := self.structures.find(stem, self.suffixes)) is None:
+            source.drop(name, f"without a structure in {self.structures.folder}")
         else:
-            return Entry(name, feature_dir / folder / features, structure_dir / structure, chain_id)
+            return Entry(name, features, structure, chain_id)
+        return None
+
+    def _features(self, sequence_id: str) -> str | None:
+        if folder := self.features.find(sequence_id, ("",)):
+            for name in _FEATURE_FILES:
+                if os.access(path := f"{folder}/{name}", os.F_OK):
+                    return path
         return None
 
 
@@ -120,9 +184,10 @@ def _clustered_source(name: str, settings: ClusteredSet) -> Source:
     source = Source(name, distillation=settings.distillation)
     files = _Files(settings, _PREDICTED if settings.distillation else _EXPERIMENTAL)
     sequence_ids = _read_map(settings.protein_map_file)
+    spellings = functools.cache(lambda: {folded(name): name for name in sequence_ids})
 
     def entry(chain: str) -> Entry | None:
-        if chain not in sequence_ids:
+        if chain not in sequence_ids and (chain := spellings().get(folded(chain), chain)) not in sequence_ids:
             source.drop(chain, f"not in {settings.protein_map_file}")
             return None
         stem, underscore, chain_id = chain.rpartition("_")
@@ -138,8 +203,9 @@ def _clustered_source(name: str, settings: ClusteredSet) -> Source:
 
 def _folder_source(name: str, settings: FolderSet) -> Source:
     source, files = Source(name), _Files(settings, _PREDICTED)
-    for target in sorted(files.feature_folders):
-        if not target.startswith(".") and (entry := files.entry(source, target, target, target, None)):
+    for target in sorted(files.features.names):
+        is_target = not target.startswith(".") and (settings.feature_dir / target).is_dir()
+        if is_target and (entry := files.entry(source, target, target, target, None)):
             source.clusters.append([entry])
     return source
 

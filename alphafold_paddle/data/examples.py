@@ -10,9 +10,9 @@ from alphafold_paddle.data.dataset import Entry, Source
 from alphafold_paddle.data.features import draw_choices, draw_crop, make_features
 from alphafold_paddle.data.labels import make_labels
 from alphafold_paddle.data.sampler import DynamicFeatures, LoopedSampler, draw_dynamic_features, length_weight
-from alphafold_paddle.data.truth import LowConfidence, Truth, read_truth
+from alphafold_paddle.data.truth import LowConfidence, Truth, read_inputs, read_truth
 from alphafold_paddle.errors import UserError
-from alphafold_paddle.formats.feature_pickle import RawFeatures, read_features
+from alphafold_paddle.formats.feature_pickle import RawFeatures
 from alphafold_paddle.randomness import Key
 
 _MAX_ATTEMPTS = 1000  # for one slot; chains already turned down cost nothing
@@ -76,7 +76,7 @@ class ExampleMaker:
         """The entry's features, unless the length weight turns it down."""
         if entry in self._lengths and chance >= length_weight(self._lengths[entry]):
             return None
-        raw = read_features(entry.features)
+        raw = read_inputs(entry)
         self._lengths[entry] = len(raw.aatype)
         return raw if chance < length_weight(len(raw.aatype)) else None
 

@@ -1,6 +1,7 @@
-"""An entry's true coordinates, laid out along the sequence of its features."""
+"""Reading an entry: its inputs, and its true coordinates along their sequence."""
 
-from dataclasses import dataclass
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -9,7 +10,10 @@ from alphafold_paddle.chemistry import atoms, residues
 from alphafold_paddle.config.data import Distillation
 from alphafold_paddle.data.dataset import Entry
 from alphafold_paddle.errors import UserError
-from alphafold_paddle.formats.pairing import agree, pair_residues
+from alphafold_paddle.formats import prepared
+from alphafold_paddle.formats.feature_pickle import RawFeatures, read_features
+from alphafold_paddle.formats.pairing import identical, pair_residues
+from alphafold_paddle.formats.prepared import Truth
 from alphafold_paddle.formats.structure import Chain, Structure
 
 # Tags and a few mutations pass; another protein does not.
@@ -20,44 +24,58 @@ class LowConfidence(Exception):
     """A predicted structure that the distillation filter passes over."""
 
 
-@dataclass(frozen=True)
-class Truth:
-    positions: Array  # [N_res, 37, 3]
-    mask: Array  # [N_res, 37]
-    resolution: float  # 0 where there is none: NMR and predictions
+def read_inputs(entry: Entry) -> RawFeatures:
+    return (prepared.read_inputs if entry.is_prepared else read_features)(Path(entry.features))
 
 
 def read_truth(entry: Entry, sequence: str, distillation: Distillation | None = None) -> Truth:
-    structure = Structure(entry.structure)
+    if entry.is_prepared:
+        truth = prepared.read_labels(Path(entry.structure))
+    else:
+        truth = find_truth(Structure(Path(entry.structure)), entry, sequence, predicted=distillation is not None)
+    if distillation is None:
+        return truth
+    if truth.plddt is None:
+        raise UserError(f"{entry.name} was prepared as an experimental structure, so it has no pLDDT")
+    if (mean := mean_plddt(truth)) <= distillation.min_mean_plddt:
+        raise LowConfidence(f"its mean pLDDT, {mean:.1f}, is not above {distillation.min_mean_plddt:g}")
+    mask = truth.mask * (truth.plddt.max(-1, keepdims=True) > distillation.min_residue_plddt)
+    return replace(truth, positions=truth.positions * mask[..., None], mask=mask)
+
+
+def mean_plddt(truth: Truth) -> float:
+    assert truth.plddt is not None
+    return float(truth.plddt[:, atoms.CA].sum() / max(truth.mask[:, atoms.CA].sum(), 1))
+
+
+def find_truth(structure: Structure, entry: Entry, sequence: str, predicted: bool) -> Truth:
+    """From the entry's chain or, if it names none, from the one that fits `sequence` best."""
     chain_ids = structure.chain_ids if entry.chain_id is None else [entry.chain_id]
     if not chain_ids:
-        raise UserError(f"{entry.structure} has no protein chain")
-    fits = [_Fit(structure.chain(chain_id), sequence) for chain_id in chain_ids]
-    fit = max(fits, key=lambda fit: fit.same.sum())
-    chain, shorter = fit.chain, min(len(sequence), len(fit.chain.sequence))
-    if fit.same.sum() < _MIN_IDENTITY * shorter:
-        raise UserError(
-            f"{entry.structure} does not hold the sequence of {entry.features}: "
-            f"only {fit.same.sum()} of {shorter} residues match"
+        raise UserError(f"{structure.path} has no protein chain")
+    fits = []
+    for chain in map(structure.chain, chain_ids):
+        paired = pair_residues(chain, sequence)
+        fits.append(
+            (identical(residues.encode(sequence), residues.encode(chain.sequence), paired).sum(), chain, paired)
         )
-
-    mask = chain.mask[fit.index] * (fit.index >= 0)[:, None]
-    mask[~fit.same, atoms.O37 + 1 :] = 0  # a mutated residue gives its backbone only
-    if distillation is None:
-        return Truth(chain.positions[fit.index] * mask[..., None], mask, structure.resolution or 0.0)
-
-    plddt = chain.b_factors[fit.index] * mask
-    mean = plddt[:, atoms.N].sum() / max(mask[:, atoms.N].sum(), 1)
-    if mean <= distillation.min_mean_plddt:
-        raise LowConfidence(f"its mean pLDDT, {mean:.1f}, is not above {distillation.min_mean_plddt:g}")
-    mask *= plddt.max(-1, keepdims=True) > distillation.min_residue_plddt
-    return Truth(chain.positions[fit.index] * mask[..., None], mask, 0.0)
+    matches, chain, paired = max(fits, key=lambda fit: fit[0])
+    if matches < _MIN_IDENTITY * (shorter := min(len(sequence), len(chain.sequence))):
+        raise UserError(
+            f"{structure.path} does not hold the sequence of {entry.features}: "
+            f"only {matches} of {shorter} residues match"
+        )
+    return lay_out(chain, sequence, paired, structure.resolution, predicted)
 
 
-class _Fit:
-    """How a chain lies on a sequence: each letter's residue, and whether the two are of one type."""
-
-    def __init__(self, chain: Chain, sequence: str) -> None:
-        self.chain, self.index = chain, pair_residues(chain, sequence)
-        theirs = residues.encode(chain.sequence)[self.index]
-        self.same = np.logical_and(self.index >= 0, agree(residues.encode(sequence), theirs))
+def lay_out(chain: Chain, sequence: str, paired: Array, resolution: float | None, predicted: bool) -> Truth:
+    """`paired` [N_res] gives each letter's residue in `chain`, or -1."""
+    mask = chain.mask[paired] * (paired >= 0)[:, None]
+    mutated = ~identical(residues.encode(sequence), residues.encode(chain.sequence), paired)
+    mask[mutated, atoms.O37 + 1 :] = 0  # such a residue gives its backbone only
+    # Prepared datasets hold fp32, and both routes must give the same labels.
+    positions = (chain.positions[paired] * mask[..., None]).astype(np.float32).astype(float)
+    if not predicted:
+        return Truth(positions, mask, resolution or 0.0)
+    scale = 100 if chain.b_factors.max() <= 1 else 1  # ESMFold and others write pLDDT from 0 to 1
+    return Truth(positions, mask, 0.0, (chain.b_factors[paired] * scale).round(3) * mask)

@@ -10,6 +10,7 @@ import numpy as np
 from alphafold_paddle.arrays import Array
 from alphafold_paddle.chemistry import residues
 from alphafold_paddle.errors import reading
+from alphafold_paddle.formats.limits import MAX_MSA_ROWS, MAX_RESIDUES, require_at_most
 from alphafold_paddle.formats.pickles import read_pickle
 
 
@@ -21,6 +22,11 @@ class Templates:
     positions: Array  # [N_templ, N_res, 37, 3]
     mask: Array  # [N_templ, N_res, 37]
     sum_probs: Array  # [N_templ, 1]
+
+    @classmethod
+    def none(cls, num_res: int) -> "Templates":
+        shape = (0, num_res, 37)
+        return cls(np.zeros(shape[:2], int), np.zeros((*shape, 3)), np.zeros(shape), np.zeros((0, 1)))
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,8 @@ def parse_features(content: Mapping[str, Any]) -> RawFeatures:
     aatype = _array(content, "aatype", None, residues.NUM_TYPES).argmax(-1).astype(np.int32)
     num_res = len(aatype)
     msa = _array(content, "msa", None, num_res)
+    require_at_most(num_res, MAX_RESIDUES, "residues")
+    require_at_most(len(msa), MAX_MSA_ROWS, "MSA rows")
     if msa.size == 0:
         raise ValueError("'msa' is empty; it must hold at least the query")
     if msa.min() < 0 or msa.max() > residues.GAP:
@@ -69,8 +77,7 @@ def parse_features(content: Mapping[str, Any]) -> RawFeatures:
 
 def _templates(content: Mapping[str, Any], num_res: int) -> Templates:
     if np.size(content.get("template_aatype", ())) == 0:  # no hit: the arrays are absent or of shape (0,)
-        shape = (0, num_res, 37)
-        return Templates(np.zeros(shape[:2], int), np.zeros((*shape, 3)), np.zeros(shape), np.zeros((0, 1)))
+        return Templates.none(num_res)
     aatype = _array(content, "template_aatype", None, num_res, len(residues.HHBLITS_LETTERS)).argmax(-1)
     count = len(aatype)
     mask = "template_all_atom_mask" if "template_all_atom_mask" in content else "template_all_atom_masks"

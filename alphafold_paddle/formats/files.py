@@ -1,37 +1,73 @@
-"""Opening a file whether or not it is gzipped, and replacing one without ever leaving half of it."""
+"""Opening a file whether or not it is gzipped, replacing one without leaving half of it, and claiming a folder."""
 
+import fcntl
 import gzip
 import io
+import logging
 import os
+import stat
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from alphafold_paddle.errors import reading, writing
+from alphafold_paddle.errors import UserError, reading, writing
+from alphafold_paddle.formats.limits import MAX_BYTES, require_at_most
+
+logger = logging.getLogger(__name__)
+
+_CLAIM_SECONDS = 15  # the ranks of a job that has just failed may take this long to end
+_BEST_RATIO = 1032  # of gzip
+
+
+class _Bounded(gzip.GzipFile):
+    """The size that a gzip file states is only the last member's, and wraps at 4 GiB."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        if size is None or size < 0:
+            return b"".join(iter(lambda: self.read(2**24), b""))
+        data = super().read(min(size, MAX_BYTES + 1))
+        require_at_most(self.tell(), MAX_BYTES, "bytes when decompressed")
+        return data
 
 
 def open_binary(path: Path) -> io.BufferedIOBase:
     """Gzip is recognised by its content: files are often renamed or unpacked in place."""
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise ValueError("it is a folder" if path.is_dir() else "it is not a regular file")
+    require_at_most(size := path.stat().st_size, MAX_BYTES, "bytes")
     with path.open("rb") as file:
         magic = file.read(2)
+        file.seek(max(size - 4, 0))
+        stated = int.from_bytes(file.read(), "little")
     if not magic:
         raise ValueError("the file is empty")
-    return gzip.open(path) if magic == b"\x1f\x8b" else path.open("rb")
+    if magic != b"\x1f\x8b":
+        return path.open("rb")
+    if MAX_BYTES < stated <= size * _BEST_RATIO:
+        raise ValueError(f"it is cut short, or has over {MAX_BYTES:,} bytes when decompressed, which is the limit")
+    return _Bounded(path)
 
 
 def read_text(path: Path) -> str:
-    """A text file as any system's editor saves it, with plain newlines."""
+    """A text file as any system's editor saves it, with plain newlines and spaces."""
     with open_binary(path) as file:
         data = file.read()
     encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    return data.decode(encoding, errors="replace").replace("\r\n", "\n").replace("\r", "\n")
+    text = data.decode(encoding, errors="replace").replace("\r\n", "\n").replace("\r", "\n")
+    # Joined files have byte-order marks inside, and text pasted from a page has no-break spaces.
+    return text.replace("\N{ZERO WIDTH NO-BREAK SPACE}", "").replace("\N{NO-BREAK SPACE}", " ")
 
 
 def read_rows(path: Path, what: str) -> list[tuple[int, list[str]]]:
-    """The line number and the words of each line that is neither blank nor a `#` comment."""
+    """The number and the words of each line that is neither blank nor a `#` comment. Commas part words too."""
     with reading(path, what):
-        rows = enumerate((line.split() for line in read_text(path).split("\n")), 1)
+        rows = enumerate((line.split() for line in read_text(path).replace(",", " ").split("\n")), 1)
     return [(number, words) for number, words in rows if words and not words[0].startswith("#")]
+
+
+def line_at(text: str, position: int) -> int:
+    return text.count("\n", 0, position) + 1
 
 
 @contextmanager
@@ -57,3 +93,27 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+@contextmanager
+def claimed(folder: Path, flag: str) -> Iterator[None]:
+    """Keep a second writer out. The lock ends with the process; a network file system may keep it to one machine."""
+    descriptor, deadline = os.open(folder, os.O_RDONLY), time.monotonic() + _CLAIM_SECONDS
+    try:
+        while not _lock(descriptor, flag):
+            if time.monotonic() > deadline:
+                raise UserError(f"{flag} {folder} is in use by a run that is still going")
+            time.sleep(0.1)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _lock(descriptor: int, flag: str) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        logger.warning(f"{flag} cannot be locked ({error.strerror}), so nothing keeps a second run out of it")
+    return True

@@ -7,7 +7,11 @@ import numpy as np
 
 from alphafold_paddle.arrays import Array
 from alphafold_paddle.chemistry import residues
+from alphafold_paddle.errors import UserError
 from alphafold_paddle.formats.structure import Chain
+
+_NAMES = (*residues.NAMES, "UNK")
+_MOST_CELLS = 2**30  # an alignment takes a byte for each pair of residues
 
 
 def pair_residues(chain: Chain, sequence: str) -> Array:
@@ -26,10 +30,28 @@ def pair_residues(chain: Chain, sequence: str) -> Array:
                 paired[numbers + offset] = np.arange(len(theirs))
                 return paired
 
-    scoring = gemmi.AlignmentScoring()
-    gap_openings = [0, *np.where(steps > 1, 0, scoring.gapo).tolist(), 0]  # free at the chain's breaks
-    alignment = gemmi.align_string_sequences(list(sequence), list(chain.sequence), gap_openings, scoring)
-    return columns_of(alignment)
+    return align(ours, theirs, breaks=steps > 1)
+
+
+def align(ours: Array, theirs: Array, breaks: Array | None = None) -> Array:
+    """For each residue type of `ours`, the index of the one of `theirs` beside it, or -1.
+
+    A gap in `theirs` opens freely at its ends, and after each residue that `breaks` [len(theirs) - 1] marks. With
+    cheaper gaps than BLOSUM62's, a short sequence could be found in any long one.
+    """
+    if len(ours) == len(theirs) and agree(ours, theirs).all():
+        return np.arange(len(ours))
+    if len(ours) * len(theirs) > _MOST_CELLS:
+        raise UserError(f"sequences of {len(ours):,} and {len(theirs):,} residues differ, and are too long to align")
+    scoring = gemmi.AlignmentScoring("b")
+    inner = np.where(np.zeros(len(theirs) - 1, bool) if breaks is None else breaks, 0, scoring.gapo)
+    query, target = ([_NAMES[index] for index in aatype] for aatype in (ours, theirs))
+    return columns_of(gemmi.align_string_sequences(query, target, [0, *inner.tolist(), 0], scoring))
+
+
+def identical(ours: Array, theirs: Array, paired: Array) -> Array:
+    """For each of `ours`, whether it is `paired` with a residue of its own type."""
+    return np.logical_and(paired >= 0, agree(ours, theirs[paired]))
 
 
 def columns_of(alignment: gemmi.AlignmentResult) -> Array:

@@ -5,9 +5,8 @@ import math
 from contextlib import closing, suppress
 
 from alphafold_paddle.data.dataset import Source
-from alphafold_paddle.data.truth import LowConfidence, read_truth
+from alphafold_paddle.data.truth import LowConfidence, read_inputs, read_truth
 from alphafold_paddle.errors import UserError, listing
-from alphafold_paddle.formats.feature_pickle import read_features
 from alphafold_paddle.training.batches import Batches
 from alphafold_paddle.training.causes import memory_advice
 from alphafold_paddle.training.checkpoints.resume import refuse_another_run
@@ -53,7 +52,7 @@ def _read_sample(source: Source) -> None:
     for entry in sample:
         try:
             with suppress(LowConfidence):
-                read_truth(entry, read_features(entry.features).sequence, source.distillation)
+                read_truth(entry, read_inputs(entry).sequence, source.distillation)
         except UserError as error:
             logger.warning(f"{source.name}: {entry.name} would be replaced: {error}")
             failed += 1

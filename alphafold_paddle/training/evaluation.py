@@ -12,9 +12,9 @@ from alphafold_paddle.arrays import Arrays
 from alphafold_paddle.chemistry import atoms
 from alphafold_paddle.data.dataset import Entry, Source
 from alphafold_paddle.data.features import draw_choices, make_features
-from alphafold_paddle.data.truth import Truth, read_truth
+from alphafold_paddle.data.truth import Truth, read_inputs, read_truth
 from alphafold_paddle.errors import UserError
-from alphafold_paddle.formats.feature_pickle import RawFeatures, read_features
+from alphafold_paddle.formats.feature_pickle import RawFeatures
 from alphafold_paddle.formats.pdb_writer import write_pdb
 from alphafold_paddle.host_memory import free_bytes
 from alphafold_paddle.metrics.confidence import plddt
@@ -92,7 +92,7 @@ class Evaluator:
         return ChainResult(entry.name, {"lddt_ca": score})
 
     def _read(self, entry: Entry) -> tuple[RawFeatures, Truth]:
-        raw = read_features(entry.features)
+        raw = read_inputs(entry)
         if len(raw.aatype) > self.job.max_eval_size:
             raise UserError(f"it has {len(raw.aatype)} residues, and MAX_EVAL_SIZE is {self.job.max_eval_size}")
         return raw, read_truth(entry, raw.sequence)

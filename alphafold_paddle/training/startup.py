@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from alphafold_paddle import __version__, runtime
 from alphafold_paddle.config.flags import Flags
 from alphafold_paddle.errors import writing
+from alphafold_paddle.formats.files import claimed
 from alphafold_paddle.model.alphafold import AlphaFold
 from alphafold_paddle.ops.precision import Precision
 from alphafold_paddle.ops.select import select_ops
@@ -131,7 +132,7 @@ def _claim_folders(flags: Flags, claims: ExitStack) -> None:
             nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
             tempfile.TemporaryFile(dir=nearest).close()
     if saves and not flags.dry_run:
-        claims.enter_context(Shelf(flags.model_dir).claimed())
+        claims.enter_context(claimed(flags.model_dir, "--model_dir"))
 
 
 def _summary(begun: Start, device: str) -> list[str]:

@@ -1,6 +1,5 @@
 """Giving a model its weights, from a file or from a seed, and saving them."""
 
-import functools
 import logging
 from pathlib import Path
 
@@ -9,36 +8,13 @@ from paddle import Tensor
 
 from alphafold_paddle.arrays import Arrays
 from alphafold_paddle.config.model import same_network
-from alphafold_paddle.errors import UserError
 from alphafold_paddle.model.alphafold import OPTIONAL_HEADS, AlphaFold
 from alphafold_paddle.model.layers import initial_values
-from alphafold_paddle.weights.checkpoint import read_tensors, verify
-from alphafold_paddle.weights.deepmind import read_npz
-from alphafold_paddle.weights.helixfold import pdparams_layout, read_pdparams, write_pdparams
-from alphafold_paddle.weights.layout import WeightsFile, unpack_checked
+from alphafold_paddle.weights.helixfold import write_pdparams
+from alphafold_paddle.weights.layout import unpack_checked
+from alphafold_paddle.weights.reading import read_weights
 
 logger = logging.getLogger(__name__)
-
-_READERS = {".npz": read_npz, ".pdparams": read_pdparams}
-
-
-def read_weights(path: Path, ema: bool = False) -> WeightsFile:
-    """A `.npz`, a `.pdparams`, or the live or averaged weights of a checkpoint."""
-    if path.is_dir():
-        return _read_checkpoint(path, "ema" if ema else "weights")
-    if ema:
-        raise UserError(f"{path} holds no EMA: only a checkpoint's folder does")
-    if path.suffix not in _READERS:
-        raise UserError(f"{path}: weights must be a DeepMind .npz, a HelixFold .pdparams or a checkpoint's folder")
-    return _READERS[path.suffix](path)
-
-
-def _read_checkpoint(folder: Path, name: str) -> WeightsFile:
-    state = verify(folder)
-    if f"{name}.safetensors" not in state["files"]:
-        raise UserError(f"{folder} holds no EMA: its run had train.ema.decay 0")
-    position = state["model_config"]["model"]["global_config"]["outer_product_mean_position"]
-    return WeightsFile(read_tensors(folder, name), functools.partial(pdparams_layout, fused=False), position)
 
 
 def assign(model: AlphaFold, values: Arrays) -> None:

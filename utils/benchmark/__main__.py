@@ -3,6 +3,7 @@
 block     one full-width Evoformer block, forward and backward, with dropout and no recompute
 step      a training step of model_1 with 4 blocks: two trunk passes, recompute, every loss but violations, Adam, EMA
 compare   alternate both with the peers' scripts, and print the ratios
+data      making an example, opening a large index, and `prepare` on 100 to 1,000 chains
 """
 
 import argparse
@@ -16,12 +17,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from alphafold_paddle import runtime
+from utils.benchmark import data
 from utils.benchmark.compare import compare
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("mode", choices=("block", "step", "compare"))
+    parser.add_argument("mode", choices=("block", "step", "compare", "data"))
     parser.add_argument("--threads", type=int, default=2, help="the process is pinned to this many cores")
     parser.add_argument("--bf16", action="store_true", help="at O2")
     parser.add_argument("--kernels", choices=("fused", "plain"), default="fused")
@@ -74,6 +76,9 @@ def main() -> None:
     args = parse_arguments()
     if args.mode == "compare":
         compare(args)
+        return
+    if args.mode == "data":
+        print(json.dumps(data.measure()))
         return
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: args.threads])
     runtime.start_paddle()

@@ -1,14 +1,11 @@
 """The model folder: which steps it holds, which is the newest sound one, and what may leave it."""
 
-import fcntl
 import logging
-import os
 import re
 import shutil
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,7 +17,6 @@ logger = logging.getLogger(__name__)
 
 _SAVED = re.compile(r"step_(\d+)(\.pdparams(\.json)?)?")
 _UNFINISHED = re.compile(r"\.step_\d+.*\.(partial|removed)")
-_CLAIM_SECONDS = 15  # the ranks of a job that has just failed may take this long to end
 
 
 @dataclass(frozen=True)
@@ -32,20 +28,6 @@ class Shelf:
 
     def weights(self, step: int) -> Path:
         return self.folder / f"step_{step}.pdparams"
-
-    @contextmanager
-    def claimed(self) -> Iterator[None]:
-        """Keep a second run out. The lock ends with the process; a network file system may keep it to one machine."""
-        descriptor = os.open(self.folder, os.O_RDONLY)
-        try:
-            deadline = time.monotonic() + _CLAIM_SECONDS
-            while not _lock(descriptor):
-                if time.monotonic() > deadline:
-                    raise UserError(f"--model_dir {self.folder} is in use by a run that is still going")
-                time.sleep(0.1)
-            yield
-        finally:
-            os.close(descriptor)
 
     def _paths(self) -> list[Path]:
         with reading(self.folder, "--model_dir"):
@@ -96,16 +78,6 @@ class Shelf:
             for path in self._paths():
                 if _UNFINISHED.fullmatch(path.name):
                     _delete(path)
-
-
-def _lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    except OSError as error:
-        logger.warning(f"--model_dir cannot be locked ({error.strerror}), so nothing keeps a second run out of it")
-    return True
 
 
 def _delete(path: Path) -> None:

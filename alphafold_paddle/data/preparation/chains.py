@@ -1,0 +1,181 @@
+"""Doing one task: from a structure file and its chains' searches to prepared chains."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from alphafold_paddle.chemistry import atoms, residues
+from alphafold_paddle.config.preparation import Preparation
+from alphafold_paddle.data.dataset import Entry
+from alphafold_paddle.data.preparation import merging
+from alphafold_paddle.data.preparation.tasks import LEFT_OUT, NOTE, TEMPLATE, Outcome, Record, Remark, Request, Task
+from alphafold_paddle.data.preparation.templates import TemplateSearch
+from alphafold_paddle.data.truth import find_truth, lay_out, mean_plddt
+from alphafold_paddle.errors import UserError, listing
+from alphafold_paddle.formats import prepared
+from alphafold_paddle.formats.alignments import Alignment
+from alphafold_paddle.formats.feature_pickle import RawFeatures, Templates, read_features
+from alphafold_paddle.formats.names import chain_name
+from alphafold_paddle.formats.structure import Chain, Structure
+
+UNREADABLE = "with a file that cannot be read"
+
+
+class _LeftOut(Exception):
+    """The reason, and any detail."""
+
+
+def prepare_structure(task: Task, settings: Preparation, templates: dict[str, Path]) -> Outcome:
+    """What is wrong with the task's files is a remark. Only a failure to write is raised."""
+    try:
+        structure = Structure(task.structure)
+    except UserError as error:
+        return Outcome(remarks=[Remark(LEFT_OUT, "structures that cannot be read", task.entry, str(error))])
+    if not structure.chain_ids:
+        return Outcome(remarks=[Remark(LEFT_OUT, "structures without a protein chain", task.entry)])
+    return _Work(task, settings, templates, structure).run()
+
+
+@dataclass
+class _Work:
+    task: Task
+    settings: Preparation
+    templates: dict[str, Path]
+    structure: Structure
+    outcome: Outcome = field(default_factory=Outcome)
+    _searches: dict[tuple[Path, ...], merging.Searches] = field(default_factory=dict)
+
+    def run(self) -> Outcome:
+        for chain_id, request in self._assign():
+            name = request.name or self._name(chain_id or "")
+            try:
+                self._write(name, request, *self._read(name, chain_id, request))
+            except _LeftOut as problem:
+                self._remark(LEFT_OUT, f"chains {problem.args[0]}", name, *problem.args[1:])
+        return self.outcome
+
+    def _remark(self, kind: str, reason: str, name: str, detail: str = "", times: int = 1) -> None:
+        self.outcome.remarks.append(Remark(kind, reason, name, detail, times))
+
+    def _name(self, chain_id: str) -> str:
+        """A predicted monomer goes by its own name, and so does a file that is named for its one chain."""
+        task, is_alone = self.task, len(self.structure.chain_ids) == 1
+        named = task.entry.endswith(f"_{chain_id}")
+        return task.entry if is_alone and (task.predicted or named) else chain_name(task.entry, chain_id)
+
+    def _assign(self) -> list[tuple[str | None, Request]]:
+        """Each chain that is wanted, with its request."""
+        known, assigned = self.structure.chain_ids, list[tuple[str | None, Request]]()
+        for request in self.task.requests:
+            if request.features or (request.chain_id is None and request.name):
+                assigned.append((request.chain_id, request))  # one chain, the one that fits
+            elif request.chain_id is not None and (chain_id := self._author_chain(request.chain_id)) is not None:
+                assigned.append((chain_id, request))
+            elif request.chain_id is not None:
+                detail = f"the author chains of {self.task.structure.name} are {listing(map(repr, known))}"
+                name = request.name or chain_name(self.task.entry, request.chain_id)
+                self._remark(LEFT_OUT, "names of no protein chain", name, detail)
+        general = [request for request in self.task.requests if request.chain_id is None and not request.name]
+        if general or self.task.every_chain:
+            named = {chain_id for chain_id, _ in assigned}
+            assigned += [(chain_id, self._shared(general)) for chain_id in known if chain_id not in named]
+        return assigned
+
+    @staticmethod
+    def _shared(requests: list[Request]) -> Request:
+        files = tuple(path for request in requests for path in request.files)
+        return replace(requests[0], files=files) if requests else Request()
+
+    def _author_chain(self, wanted: str) -> str | None:
+        """Letter case counts wherever it could tell two chains apart."""
+        known = self.structure.chain_ids
+        if wanted in known or known == [""]:
+            return wanted if wanted in known else ""
+        alike = [chain_id for chain_id in known if chain_id.lower() == wanted.lower()]
+        is_free = len(alike) == 1 and all(request.chain_id != alike[0] for request in self.task.requests)
+        return alike[0] if is_free else None
+
+    def _read(self, name: str, chain_id: str | None, request: Request) -> tuple[RawFeatures, prepared.Truth, str]:
+        """The chain's inputs, its labels and its entity."""
+        try:
+            if request.features:
+                raw, entry = read_features(request.features), Entry(name, str(request.features), "", chain_id)
+                return raw, find_truth(self.structure, entry, raw.sequence, self.task.predicted), ""
+            if request.files not in self._searches:
+                self._searches = {request.files: merging.read_searches(request.files)}
+            searches = self._searches[request.files]
+            chain, alignments = self._match(chain_id, request, searches)
+            return *self._assemble(name, chain, alignments, searches), chain.entity
+        except UserError as error:
+            raise _LeftOut(UNREADABLE, str(error)) from error
+        except ValueError as error:  # a limit
+            raise _LeftOut("that are too large", str(error)) from error
+
+    def _match(
+        self, chain_id: str | None, request: Request, searches: merging.Searches
+    ) -> tuple[Chain, list[Alignment]]:
+        for chain in map(self.structure.chain, self.structure.chain_ids if chain_id is None else [chain_id]):
+            found = {path: merging.alignment_for(chain, parts) for path, parts in searches.alignments.items()}
+            foreign = [path for path, alignment in found.items() if alignment is None]
+            if len(foreign) < len(found):
+                # Files for a whole entry hold its other chains too.
+                for path in foreign if request.chain_id is not None else ():
+                    self._remark(NOTE, "files of another protein, not used", self._name(chain_id or ""), str(path))
+                return chain, [alignment for alignment in found.values() if alignment is not None]
+        if foreign and (request.chain_id is not None or len(self.structure.chain_ids) == 1):
+            raise _LeftOut("whose alignments are of another protein", f"the query of {foreign[0]} is not this chain")
+        if not self.task.single_sequence:
+            raise _LeftOut("without an alignment")
+        if chain_id is None and len(self.structure.chain_ids) > 1:
+            raise _LeftOut("that could be any of several", f"name one of {listing(self.structure.chain_ids)}")
+        return chain, []
+
+    def _assemble(
+        self, name: str, chain: Chain, alignments: list[Alignment], searches: merging.Searches
+    ) -> tuple[RawFeatures, prepared.Truth]:
+        queries = list(dict.fromkeys(alignment.row(0) for alignment in alignments))
+        sequence, paired = merging.example_sequence(chain, queries[0] if queries else None)
+        for query in queries:
+            if any((counts := merging.difference(query, chain.sequence)).values()):
+                detail = ", ".join(f"{key.replace('_', ' ')} {count}" for key, count in counts.items())
+                self._remark(NOTE, "queries that differ from their chain, aligned to it", name, detail)
+        raw = RawFeatures(
+            residues.encode(sequence),
+            merging.residue_index(chain, paired),
+            np.zeros(len(sequence), np.float32),
+            *merging.merge(sequence, alignments),
+            self._templates(name, sequence, searches, queries),
+        )
+        return raw, lay_out(chain, sequence, paired, self.structure.resolution, self.task.predicted)
+
+    def _templates(self, name: str, sequence: str, searches: merging.Searches, queries: list[str]) -> Templates:
+        search = TemplateSearch(self.settings, self.templates, self.task.entry, sequence)
+        templates = search.run(searches.hits if self.settings.max_templates else [], queries)
+        self.outcome.templates_sought = sorted({*self.outcome.templates_sought, *search.sought})
+        for reason, count in search.dropped.items():
+            self._remark(TEMPLATE, f"hits {reason}", name, times=count)
+        for message in dict.fromkeys(search.unreadable):
+            self._remark(NOTE, "templates that cannot be read", name, message)
+        if search.realigned:
+            self._remark(NOTE, "hits realigned to their entry", name, times=search.realigned)
+        return templates
+
+    def _write(self, name: str, request: Request, raw: RawFeatures, truth: prepared.Truth, entity: str) -> None:
+        record = Record(
+            name=name,
+            id=prepared.make_id(self.task.key, name, len([r for r in self.outcome.records if r.name == name])),
+            entry=self.task.entry,
+            entity=entity,
+            sequence=raw.sequence,
+            msa_rows=len(raw.msa),
+            templates=len(raw.templates.aatype),
+            resolved=int(truth.mask[:, atoms.CA].sum()),
+            resolution=truth.resolution or None,
+            release_date=self.structure.header.release_date,
+            mean_plddt=mean_plddt(truth) if self.task.predicted else None,
+            split=request.split,
+            cluster=request.cluster,
+        )
+        prepared.write_chain(self.settings.out, record.id, raw, truth)
+        self.outcome.records.append(record)

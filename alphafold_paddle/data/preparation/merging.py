@@ -1,0 +1,125 @@
+"""From a chain's alignment files to one MSA whose columns are the chain's residues."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from alphafold_paddle.arrays import Array
+from alphafold_paddle.chemistry import atoms, residues
+from alphafold_paddle.errors import reading
+from alphafold_paddle.formats.alignments import GAP, Alignment, join, parse_alignments
+from alphafold_paddle.formats.files import read_text
+from alphafold_paddle.formats.hits import Hits, holds_hits, parse_hits
+from alphafold_paddle.formats.pairing import align, identical, pair_residues
+from alphafold_paddle.formats.structure import Chain
+
+# Of the shorter of query and chain. Tags at both ends pass; the other subunit of haemoglobin, at 43%, does not.
+_MIN_IDENTITY = 0.6
+_ORDER = ("^uniref", "bfd", "mgnify", "")  # AlphaFold's
+_BONDED = 4.3  # A between neighbouring CA, at most
+
+
+@dataclass(frozen=True)
+class Searches:
+    """What a chain's files hold."""
+
+    alignments: dict[Path, list[Alignment]]
+    hits: list[Hits]
+
+
+def read_searches(files: Iterable[Path]) -> Searches:
+    searches = Searches({}, [])
+    for path in sorted(files, key=lambda path: [not re.search(name, path.name.lower()) for name in _ORDER]):
+        if not path.name.lower().startswith("uniprot_hits"):  # only multimers pair its rows
+            with reading(path, "the alignment"):
+                text = read_text(path)
+                if holds_hits(text) or ".hhr" in path.suffixes:
+                    searches.hits.append(parse_hits(text))
+                else:
+                    searches.alignments[path] = parse_alignments(text)
+    return searches
+
+
+def alignment_for(chain: Chain, candidates: list[Alignment]) -> Alignment | None:
+    """Of a file's alignments, the one whose query is most like the chain; None if all are of other proteins."""
+    candidates = [_led_by(chain.sequence, alignment).on_query() for alignment in candidates]
+    theirs, best, most = residues.encode(chain.sequence), None, 0.0
+    for alignment in candidates:
+        if query := alignment.row(0):
+            ours = residues.encode(query)
+            same = identical(ours, theirs, paired := pair_residues(chain, query))
+            known = (ours != residues.UNKNOWN) & (theirs[paired] != residues.UNKNOWN)
+            matches = same.sum() if query == chain.sequence else (same & known).sum()
+            shorter, longer = sorted((len(ours), len(theirs)))
+            if matches >= _MIN_IDENTITY * shorter and matches - longer * 1e-6 > most:
+                best, most = alignment, matches - longer * 1e-6
+    return best
+
+
+def _led_by(sequence: str, alignment: Alignment) -> Alignment:
+    """An aligned FASTA has no query. If a row is the chain itself, that row takes the part."""
+    if "-" in alignment.row(0) and not alignment.deletions.any():
+        for index in np.flatnonzero((alignment.letters != GAP).sum(1) == len(sequence)).tolist():
+            if alignment.row(index).replace("-", "") == sequence:
+                return alignment.take(np.r_[index, np.delete(np.arange(len(alignment.letters)), index)])
+    return alignment
+
+
+def example_sequence(chain: Chain, query: str | None) -> tuple[str, Array]:
+    """The sequence to train on, and the index of each letter's residue in `chain`, or -1.
+
+    It is SEQRES. Without one, the query supplies the residues that were not resolved.
+    """
+    own = np.arange(len(chain.sequence))
+    if chain.has_seqres or query is None:
+        return chain.sequence, own
+    letters, paired, done = [], [], 0
+    for letter, index in zip(query, pair_residues(chain, query), strict=True):
+        taken = own[done : index + 1] if index >= 0 else [-1]
+        letters += [chain.sequence[i] if i >= 0 else letter for i in taken]
+        paired += list(taken)
+        done = max(done, index + 1)
+    sequence = residues.decode(residues.encode("".join(letters) + chain.sequence[done:]))
+    return sequence, np.array([*paired, *own[done:]])
+
+
+def residue_index(chain: Chain, paired: Array) -> Array:
+    """Positions along the chain. They skip where the numbers and the atoms both show residues that nothing names."""
+    before, after = paired[:-1], paired[1:]
+    ca, seen = chain.positions[:, atoms.CA], chain.mask[:, atoms.CA] > 0
+    apart = (np.linalg.norm(ca[after] - ca[before], axis=-1) > _BONDED) & seen[before] & seen[after]
+    steps = np.where((before >= 0) & (after >= 0) & apart, chain.numbers[after] - chain.numbers[before], 1)
+    return np.r_[0, np.cumsum(steps.clip(min=1))].astype(np.int32)
+
+
+def merge(sequence: str, alignments: list[Alignment]) -> tuple[Array, Array]:
+    """The MSA's residue types and deletions [N_all_seq, N_res]: `sequence` first, and no row twice."""
+    letters = np.frombuffer(sequence.encode(), np.uint8)[None]
+    parts = [Alignment(letters, np.zeros(letters.shape, np.uint16)), *(_onto(sequence, part) for part in alignments)]
+    merged = join(parts).deduplicated()
+    return residues.FROM_MSA_LETTER[merged.letters], merged.deletions
+
+
+def _onto(sequence: str, alignment: Alignment) -> Alignment:
+    """Columns that the chain lacks become insertions, and its residues that the query lacks become gaps."""
+    if alignment.row(0) == sequence:
+        return alignment
+    places = align(residues.encode(alignment.row(0)), residues.encode(sequence))
+    kept = alignment.on_columns(places >= 0)
+    letters = np.full((len(kept.letters), len(sequence)), GAP, np.uint8)
+    deletions = np.zeros(letters.shape, np.uint16)
+    letters[:, places[places >= 0]], deletions[:, places[places >= 0]] = kept.letters, kept.deletions
+    # The query only stood in for the chain, and a row that lay wholly outside it says nothing.
+    useful = (letters != letters[0]).any(1) & (letters != GAP).any(1)
+    return replace(kept, letters=letters[useful], deletions=deletions[useful])
+
+
+def difference(query: str, sequence: str) -> dict[str, int]:
+    ours, theirs = residues.encode(query), residues.encode(sequence)
+    paired = align(ours, theirs)
+    common = int((paired >= 0).sum())
+    substitutions = common - int(identical(ours, theirs, paired).sum())
+    return {"substitutions": substitutions, "only_in_query": len(ours) - common, "only_in_chain": len(theirs) - common}

@@ -1,0 +1,104 @@
+"""Which sequences are 40% identical: by MMseqs2 or, for small sets, by ourselves."""
+
+import itertools
+import subprocess
+import tempfile
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from alphafold_paddle.arrays import Array
+from alphafold_paddle.chemistry import residues
+from alphafold_paddle.errors import UserError
+from alphafold_paddle.formats.pairing import align
+
+IDENTITY, COVERAGE = 0.4, 0.8  # of the aligned stretch; of the shorter sequence
+MOST_BUILT_IN = 20_000  # distinct sequences
+
+_WORD, _BAND = 3, 8  # residues in a seed; diagonals counted together
+_CANDIDATES = 12  # the best that are aligned to each sequence
+
+
+class Groups:
+    """Disjoint sets that are joined link by link."""
+
+    def __init__(self) -> None:
+        self._parents: dict[Hashable, Hashable] = {}
+
+    def find(self, item: Hashable) -> Hashable:
+        while (parent := self._parents.get(item, item)) != item:
+            self._parents[item] = self._parents.get(parent, parent)
+            item = parent
+        return item
+
+    def join(self, first: Hashable, second: Hashable) -> None:
+        self._parents[self.find(first)] = self.find(second)
+
+
+def built_in_links(sequences: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Enough similar pairs to connect each family. Only pairs that share words on a diagonal are aligned."""
+    encoded, groups = [residues.encode(sequence) for sequence in sequences], Groups()
+    index = _WordIndex(encoded)
+    for ours, aatype in enumerate(encoded):
+        apart = (theirs for theirs in index.candidates(ours) if groups.find(theirs) != groups.find(ours))
+        for theirs in itertools.islice(apart, _CANDIDATES):
+            if _are_similar(aatype, encoded[theirs]):
+                groups.join(ours, theirs)
+                yield sequences[ours], sequences[theirs]
+
+
+def _are_similar(first: Array, second: Array) -> bool:
+    shorter, longer = sorted((first, second), key=len)
+    try:
+        paired = align(shorter, longer)
+    except UserError:  # giants that share many words
+        return True
+    same = np.flatnonzero((paired >= 0) & (shorter == longer[paired]) & (shorter != residues.UNKNOWN))
+    if same.size == 0:
+        return False
+    stretch = paired[same[0] : same[-1] + 1]
+    columns = stretch[-1] - stretch[0] + 1 + (stretch < 0).sum()
+    return bool(len(same) >= IDENTITY * columns and (stretch >= 0).sum() >= COVERAGE * len(shorter))
+
+
+class _WordIndex:
+    def __init__(self, sequences: list[Array]) -> None:
+        self.words = [self._words(aatype) for aatype in sequences]
+        lengths = [len(words) for words in self.words]
+        order = np.argsort(every := np.concatenate(self.words), kind="stable")
+        self.starts = np.searchsorted(every[order], np.arange(residues.NUM_TYPES**_WORD + 1))
+        self.owners = np.repeat(np.arange(len(sequences)), lengths)[order]
+        self.places = np.concatenate([np.arange(length) for length in lengths])[order]
+        self.span = 2 * max(lengths) + 2 * _BAND
+
+    @staticmethod
+    def _words(aatype: Array) -> Array:
+        count = max(len(aatype) - _WORD + 1, 0)
+        return np.sum([aatype[i : i + count] * residues.NUM_TYPES**i for i in range(_WORD)], 0)
+
+    def candidates(self, ours: int) -> list[int]:
+        """Other sequences, by how many of our distinct words they have within one band of diagonals."""
+        words, places = np.unique(self.words[ours], return_index=True)
+        counts = self.starts[words + 1] - self.starts[words]
+        found = np.repeat(self.starts[words] - np.cumsum(counts) + counts, counts) + np.arange(counts.sum())
+        diagonals = self.places[found] - np.repeat(places, counts) + self.span // 2
+        bands, scores = np.unique(self.owners[found] * self.span + diagonals // _BAND, return_counts=True)
+        scores[:-1] += np.where(np.diff(bands) == 1, scores[1:], 0)
+        best = np.flatnonzero(scores >= 3)
+        owners = bands[best[np.argsort(-scores[best], kind="stable")]] // self.span
+        return list(dict.fromkeys(owners.tolist()))
+
+
+def mmseqs_links(sequences: Sequence[str], threads: int, scratch: Path) -> Iterable[tuple[str, str]]:
+    """Each cluster's representative, with each of its members."""
+    with tempfile.TemporaryDirectory(prefix=".mmseqs-", dir=scratch) as folder:
+        Path(folder, "in.fasta").write_text("".join(f">{i}\n{sequence}\n" for i, sequence in enumerate(sequences)))
+        rules = ["--min-seq-id", IDENTITY, "-c", COVERAGE, "--cov-mode", 1, "--threads", threads]
+        command = ["mmseqs", "easy-cluster", "in.fasta", "out", "work", *map(str, rules)]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+        if done.returncode != 0:
+            said = (done.stderr.strip() or done.stdout.strip()).rpartition("\n")[2]
+            raise UserError(f"mmseqs ended with status {done.returncode} ({said}); --clusters builtin does without it")
+        pairs = (line.split() for line in Path(folder, "out_cluster.tsv").read_text().splitlines())
+        return [(sequences[int(first)], sequences[int(second)]) for first, second in pairs]

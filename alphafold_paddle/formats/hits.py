@@ -1,0 +1,97 @@
+"""Template hits: HHsearch's `.hhr`, and the Stockholm file of hmmsearch against the PDB's sequences."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from alphafold_paddle.arrays import Array
+from alphafold_paddle.errors import reading
+from alphafold_paddle.formats.alignments import GAP, aligned_letters
+from alphafold_paddle.formats.files import line_at, read_text
+from alphafold_paddle.formats.limits import MAX_RESIDUES, require_at_most
+from alphafold_paddle.formats.records import is_stockholm, stockholm_sections
+
+_HHR_ROW = re.compile(r"^([QT]) (?!Consensus |ss_)\S*\s+(\d+) +([A-Za-z-]+) +\d+ +\(\d+\)", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Hit:
+    name: str  # `<entry>_<chain>`; from hmmsearch, with `/<first>-<last>`
+    sequence: str  # the stretch of the template's chain that was aligned
+    start: int  # of that stretch, from 0
+    pairs: Array  # [aligned columns, 2] indices into the query and into `sequence`
+    sum_probs: float  # 0 from hmmsearch
+
+
+@dataclass(frozen=True)
+class Hits:
+    query: str  # with X for each letter that the file does not show
+    hits: list[Hit]
+
+
+def holds_hits(text: str) -> bool:
+    head = text[:4096]
+    return bool(re.search(r"^(Match_columns +\d|#=GF AU +hmmsearch|#=GS .*mol:protein length:)", head, re.MULTILINE))
+
+
+def read_hits(path: Path) -> Hits:
+    with reading(path, "the template hits"):
+        return parse_hits(read_text(path))
+
+
+def parse_hits(text: str) -> Hits:
+    return _from_hmmsearch(text) if is_stockholm(text) else _from_hhr(text)
+
+
+def _from_hhr(text: str) -> Hits:
+    if (length := re.search(r"^Match_columns +(\d+)", text, re.MULTILINE)) is None:
+        raise ValueError("it has no Match_columns line")
+    require_at_most(int(length[1]), MAX_RESIDUES, "columns")
+    query, hits = np.full(int(length[1]), ord("X"), np.uint8), []
+    starts = [found.start() for found in re.finditer(r"^No \d+ *$", text, re.MULTILINE)]
+    for start, end in zip(starts, [*starts[1:], len(text)], strict=False):
+        try:
+            hits.append(_hhr_hit(text[start:end], query))
+        except ValueError as error:
+            raise ValueError(f"the hit at line {line_at(text, start)} {error}") from error
+    return Hits(query.tobytes().decode(), hits)
+
+
+def _hhr_hit(block: str, query: Array) -> Hit:
+    """Also fills in the letters of `query` that the hit shows."""
+    name, rows = re.search(r"^>(\S+)", block, re.MULTILINE), _HHR_ROW.findall(block)
+    ours, theirs = ([row for row in rows if row[0] == side] for side in "QT")
+    above, below = (
+        np.frombuffer("".join(row[2] for row in side).upper().encode(), np.uint8) for side in (ours, theirs)
+    )
+    if name is None or not ours or len(above) != len(below):
+        raise ValueError("is cut short")
+    first, shown = int(ours[0][1]) - 1, above[above != GAP]
+    if not 0 <= first <= len(query) - len(shown):
+        raise ValueError("lies outside the query")
+    query[first : first + len(shown)] = shown
+    sum_probs = re.search(r"Sum_probs=(\d+\.?\d*)", block)
+    return _hit(name[1], above != GAP, below, first, int(theirs[0][1]) - 1, float(sum_probs[1]) if sum_probs else 0.0)
+
+
+def _from_hmmsearch(text: str) -> Hits:
+    """There is no query row: the profile's columns are those that the RF line marks."""
+    section = next((section for section in stockholm_sections(text) if section.records), None)
+    if section is None:
+        return Hits("", [])
+    letters, is_column = aligned_letters(section.records), np.array([mark not in ".-" for mark in section.reference])
+    if len(is_column) != letters.shape[1]:
+        raise ValueError("its `#=GC RF` line is missing or cut short")
+    hits = []
+    for record, row in zip(section.records, letters, strict=True):
+        first = re.search(r"/(\d+)-\d+$", record.name)
+        hits.append(_hit(record.name, is_column, row, 0, int(first[1]) - 1 if first else 0, 0.0))
+    return Hits("X" * int(is_column.sum()), hits)
+
+
+def _hit(name: str, in_query: Array, row: Array, query_start: int, start: int, sum_probs: float) -> Hit:
+    in_hit = row != GAP
+    pairs = np.stack([query_start + np.cumsum(in_query), np.cumsum(in_hit)], 1)[in_query & in_hit] - 1
+    return Hit(name, row[in_hit].tobytes().decode(), start, pairs, sum_probs)

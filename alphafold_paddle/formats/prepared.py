@@ -1,0 +1,166 @@
+"""The files of a prepared dataset. All are JSON, or NumPy archives without pickles.
+
+    sets/<set>.json            clusters of [name, id]
+    chains/<2 digits>/<id>.npz a chain's labels, and the id of its inputs
+    inputs/<2 digits>/<id>.npz a sequence with its MSA and templates; chains that have the same share one
+
+An id is a hash, so no name from a user's file becomes a path, and letter case never matters.
+"""
+
+import hashlib
+import json
+import os
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from alphafold_paddle.arrays import Array, Arrays
+from alphafold_paddle.errors import reading
+from alphafold_paddle.formats.feature_pickle import RawFeatures, Templates
+from alphafold_paddle.formats.files import replacing
+
+FORMAT_VERSION = 1
+
+Clusters = Sequence[Sequence[Sequence[str]]]  # of (name, id)
+
+
+@dataclass(frozen=True)
+class Truth:
+    """A chain's true coordinates, laid out along the sequence of its features."""
+
+    positions: Array  # [N_res, 37, 3]
+    mask: Array  # [N_res, 37]
+    resolution: float  # 0 where there is none: NMR and predictions
+    plddt: Array | None = None  # [N_res, 37] of a prediction, from 0 to 100
+
+
+def make_id(*parts: object) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part.tobytes() if isinstance(part, np.ndarray) else repr(part).encode())
+    return digest.hexdigest()[:24]
+
+
+def chain_file(folder: Path | str, chain_id: str) -> str:
+    return f"{folder}/chains/{chain_id[:2]}/{chain_id}.npz"
+
+
+def chain_ids(folder: Path) -> set[str]:
+    """Of the chains that are there."""
+    with reading(folder / "chains", "the folder"):
+        return {name[:-4] for part in (folder / "chains").glob("??") for name in os.listdir(part)}  # noqa: PTH208
+
+
+def write_set(path: Path, clusters: Clusters) -> None:
+    lines = ",\n".join(map(json.dumps, clusters))
+    with replacing(path, "the set") as file:
+        file.write(f'{{"format_version": {FORMAT_VERSION}, "clusters": [\n{lines}\n]}}\n'.encode())
+
+
+def read_set(path: Path) -> Clusters:
+    with reading(path, "the prepared set"):
+        content = json.loads(path.read_bytes())
+        if not (isinstance(content, dict) and {"format_version", "clusters"} <= content.keys()):
+            raise ValueError("it is not one that `prepare` wrote")
+        _check_version(content["format_version"])
+        if not all(type(name) is type(key) is str for members in content["clusters"] for name, key in members):
+            raise ValueError("a cluster must be a list of [name, id]")
+        return list(content["clusters"])
+
+
+def write_chain(folder: Path, chain_id: str, raw: RawFeatures, truth: Truth) -> None:
+    templates = raw.templates
+    inputs: Arrays = {
+        "aatype": raw.aatype.astype(np.uint8),
+        "residue_index": raw.residue_index.astype(np.int32),
+        "chain_break": raw.chain_break.astype(np.uint8),
+        "msa": raw.msa.astype(np.uint8),
+        "deletions": raw.deletions.clip(0, np.iinfo(np.uint16).max).astype(np.uint16),
+        "template_aatype": templates.aatype.astype(np.uint8),
+        "template_sum_probs": templates.sum_probs.astype(np.float32),
+        **_pack_atoms("template_", templates.positions, templates.mask),
+    }
+    inputs_id = make_id(*(part for array in inputs.values() for part in (array.shape, array)))
+    if not _is_sound(path := _inputs_file(folder, inputs_id)):
+        _save(path, inputs)
+    labels = {"inputs": np.array(inputs_id), "resolution": np.array(truth.resolution)}
+    labels |= {"sequence": np.array(raw.sequence.encode()), "msa_rows": np.array(len(raw.msa))}
+    labels |= _pack_atoms("", truth.positions, truth.mask)
+    if truth.plddt is not None:
+        labels["plddt"] = truth.plddt[truth.mask > 0].astype(np.float32)
+    _save(Path(chain_file(folder, chain_id)), labels)
+
+
+def read_inputs(chain: Path) -> RawFeatures:
+    with _opened(chain) as labels:
+        path = _inputs_file(chain.parents[2], Path(str(labels["inputs"])).name)
+    with _opened(path) as file:
+        templates = Templates(file["template_aatype"], *_unpack_atoms("template_", file), file["template_sum_probs"])
+        sequence = file["aatype"].astype(np.int32), file["residue_index"], file["chain_break"].astype(np.float32)
+        return RawFeatures(*sequence, file["msa"], file["deletions"], templates)
+
+
+def read_labels(chain: Path) -> Truth:
+    with _opened(chain) as file:
+        (positions, mask), plddt = _unpack_atoms("", file), None
+        if "plddt" in file:
+            plddt = np.zeros(mask.shape)
+            plddt[mask > 0] = file["plddt"]
+        return Truth(positions.astype(float), mask.astype(float), float(file["resolution"]), plddt)
+
+
+def read_outline(chain: Path) -> tuple[str, int]:
+    """The sequence and the MSA's depth, without reading the MSA."""
+    with _opened(chain) as file:
+        return file["sequence"].item().decode(), int(file["msa_rows"])
+
+
+def _inputs_file(folder: Path, inputs_id: str) -> Path:
+    return folder / "inputs" / inputs_id[:2] / f"{inputs_id}.npz"
+
+
+def _pack_atoms(prefix: str, positions: Array, mask: Array) -> Arrays:
+    """Only the atoms that are present: a fifth of the slots."""
+    return {f"{prefix}mask": mask > 0, f"{prefix}positions": positions[mask > 0].astype(np.float32)}
+
+
+def _unpack_atoms(prefix: str, file: Any) -> tuple[Array, Array]:
+    mask = file[f"{prefix}mask"]
+    positions = np.zeros((*mask.shape, 3), np.float32)
+    positions[mask] = file[f"{prefix}positions"]
+    return positions, mask.astype(np.float32)
+
+
+def _save(path: Path, arrays: dict[str, Any]) -> None:
+    with replacing(path, "the prepared chain") as file:
+        np.savez_compressed(file, format_version=FORMAT_VERSION, **arrays)
+
+
+def _is_sound(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except (OSError, zipfile.BadZipFile, zlib.error):
+        return False
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    with reading(path, "the prepared chain"), path.open("rb") as stream:
+        if stream.read(2) != b"PK":
+            raise ValueError("it is damaged")
+        stream.seek(0)
+        with np.load(stream, allow_pickle=False) as file:
+            _check_version(int(file["format_version"]))
+            yield file
+
+
+def _check_version(version: object) -> None:
+    if version != FORMAT_VERSION:
+        raise ValueError(f"it has format_version {version}, and this release reads {FORMAT_VERSION}: upgrade")

@@ -1,0 +1,124 @@
+"""The facts of one file. A text file's kind is told from its content."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from alphafold_paddle.chemistry import atoms, residues
+from alphafold_paddle.config.tree import Tree
+from alphafold_paddle.errors import UserError, reading
+from alphafold_paddle.formats.alignments import GAP, Alignment, parse_alignments
+from alphafold_paddle.formats.feature_pickle import read_features
+from alphafold_paddle.formats.files import read_text
+from alphafold_paddle.formats.hits import Hit, Hits, holds_hits, parse_hits
+from alphafold_paddle.formats.records import is_stockholm
+from alphafold_paddle.formats.structure import Chain, Structure
+from alphafold_paddle.inspection.datasets import dataset_facts
+from alphafold_paddle.weights.checkpoint import STATE_FILE, read_state
+from alphafold_paddle.weights.reading import read_weights
+
+_FIRST_HITS = 5
+
+
+def inspect_file(path: Path, max_samples: int | None = None) -> Tree:
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if path.is_dir() and (path / "data_config.json").exists():
+        return dataset_facts(path / "data_config.json", max_samples)
+    if path.is_dir() and not (path / STATE_FILE).exists():
+        raise UserError(f"{path} is a folder, and neither a checkpoint nor a dataset with a data_config.json")
+    if path.is_dir() or suffix in (".npz", ".pdparams"):
+        return _weights(path)
+    if suffix == ".pkl":
+        raw = read_features(path)
+        sizes = {"length": len(raw.aatype), "rows": len(raw.msa), "templates": len(raw.templates.aatype)}
+        return {"kind": "features", "sequence": raw.sequence, **sizes}
+
+    with reading(path, "the file"):
+        text = read_text(path)
+        if holds_hits(text):
+            return _hits(parse_hits(text))
+        is_structure = re.search(r"^(ATOM  |HETATM|[ \t]*data_)", text, re.MULTILINE) and not is_stockholm(text)
+        is_json = text.lstrip().startswith("{")
+        if not (is_structure or is_json):
+            if not (is_stockholm(text) or re.search(r"^\0*>", text, re.MULTILINE)):
+                raise ValueError("it is no structure, alignment, file of hits, weights file or data config")
+            return _alignments(parse_alignments(text)) | {"nul_bytes": text.count("\0")}
+    return dataset_facts(path, max_samples) if is_json else _structure(Structure(path))
+
+
+def _structure(structure: Structure) -> Tree:
+    header = structure.header
+    return {
+        "kind": "structure",
+        "resolution": header.resolution,
+        "release_date": header.release_date,
+        "method": header.methods,
+        "models": structure.num_models,
+        "chains": {chain_id: _chain(structure.chain(chain_id)) for chain_id in structure.chain_ids},
+    }
+
+
+def _chain(chain: Chain) -> Tree:
+    return {
+        "label_chain": chain.label or None,
+        "sequence_from": "SEQRES" if chain.has_seqres else "coordinates",
+        "sequence": chain.sequence,
+        "length": len(chain.sequence),
+        "nonstandard": {str(index): name for index, name in enumerate(chain.monomers) if name not in residues.NAMES},
+        "residues_with_ca": int(chain.mask[:, atoms.CA].sum()),
+    }
+
+
+def _alignments(alignments: list[Alignment]) -> Tree:
+    facts = [_alignment(alignment) for alignment in alignments]
+    return {"kind": "alignment", **facts[0]} if len(facts) == 1 else {"kind": "alignments", "entries": facts}
+
+
+def _alignment(alignment: Alignment) -> Tree:
+    distinct, counts = alignment.deduplicated(), np.bincount(alignment.letters.ravel(), minlength=128)
+    facts = {
+        "first_row": alignment.row(0),
+        "columns": alignment.letters.shape[1],
+        "columns_without_first_row_gaps": int((alignment.letters[0] != GAP).sum()),
+        "rows": len(alignment.letters),
+        "rows_deduplicated": len(distinct.letters),
+        "total_deletions": int(alignment.deletions.sum()),
+        "total_deletions_deduplicated": int(distinct.deletions.sum()),
+        "gaps": int(counts[GAP]),
+        "rare_letters": {letter: int(counts[ord(letter)]) for letter in "BJOUXZ" if counts[ord(letter)]},
+        "trailing_insertions_not_counted": alignment.trailing,
+        "annotation_rows": alignment.annotation_rows,
+    }
+    return facts | ({"columns_in_file": alignment.columns_in_file} if alignment.columns_in_file else {})
+
+
+def _hits(file: Hits) -> Tree:
+    def facts(hit: Hit) -> Tree:
+        row = np.full(len(file.query), "-")
+        row[hit.pairs[:, 0]] = np.array([*hit.sequence], str)[hit.pairs[:, 1]]
+        pairs = (hit.pairs + np.array([0, hit.start])).tolist() or [None]
+        ends = {"first_pair": pairs[0], "last_pair": pairs[-1], "row": "".join(row)}
+        return {"name": hit.name, "aligned_columns": len(hit.pairs), "sum_probs": hit.sum_probs, **ends}
+
+    first = [facts(hit) for hit in file.hits[:_FIRST_HITS]]
+    return {"kind": "template hits", "query_length": len(file.query), "hits": len(file.hits), "first_hits": first}
+
+
+def _weights(path: Path) -> Tree:
+    file = read_weights(path)
+    facts: dict[str, Any] = {
+        "kind": "checkpoint" if path.is_dir() else "weights",
+        "tensors": len(file.arrays),
+        "parameters": sum(array.size for array in file.arrays.values()),
+        "outer_product_mean_position": file.position,
+        "has_templates": any("template_embedding" in key for key in file.arrays),
+        "heads": sorted({found[1] for key in file.arrays if (found := re.search(r"(\w+)_head[/.]", key))}),
+        "not_finite": [key for key, array in file.arrays.items() if not np.isfinite(array).all()],
+    }
+    if path.is_dir():
+        state = read_state(path)
+        facts |= {"step": state["progress"]["step"], "has_ema": "ema.safetensors" in state["files"]}
+        facts |= {key: state[key] for key in ("format_version", "seed", "global_batch", "dataset")}
+    return facts

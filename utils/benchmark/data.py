@@ -1,0 +1,138 @@
+"""The data path's figures, on random proteins: making an example, opening an index, and `prepare` as it grows."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+
+from alphafold_paddle.chemistry import atoms, residues
+from alphafold_paddle.config.data import load_data_config
+from alphafold_paddle.config.model import load_model_config
+from alphafold_paddle.config.preparation import Preparation
+from alphafold_paddle.config.train import load_train_config
+from alphafold_paddle.data.dataset import open_dataset
+from alphafold_paddle.data.examples import ExampleMaker
+from alphafold_paddle.data.preparation.build import prepare
+from alphafold_paddle.data.sampler import LoopedSampler
+from alphafold_paddle.formats import prepared
+from alphafold_paddle.formats.pdb_writer import write_pdb
+
+_CHAINS, _CLUSTER_SIZE, _PREDICTIONS = 130_000, 5, 350_000
+
+
+def measure() -> dict[str, object]:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        return {
+            "workload": "data",
+            "example_cpu_s": _example_seconds(folder / "example"),
+            "open_prepared_s": _open_seconds(_prepared_index(folder / "prepared")),
+            "open_helixfold_s": _open_seconds(_helixfold_index(folder / "helixfold")),
+            "prepare": {count: _prepare_cost(folder / f"{count}", count) for count in (100, 300, 1000)},
+        }
+
+
+def _write_inputs(folder: Path, count: int, length: int, depth: int, templates: int = 0) -> None:
+    """Each MSA has substitutions, gaps and insertions. The chains hit the first few entries."""
+    rng, letters = np.random.default_rng(0), np.array([*residues.LETTERS, "-", "Ak", "Gpd"])
+    sequences = rng.integers(20, size=(count, length))
+    for index, aatype in enumerate(sequences):
+        positions = np.cumsum(2.2 * rng.normal(size=(length, 1, 3)), 0) + rng.normal(size=(length, 37, 3))
+        write_pdb(folder / f"structures/p{index}.pdb", aatype, np.arange(length), positions, atoms.ATOM37_MASK[aatype])
+        draws = rng.random((depth, length))
+        msa = np.where(draws < 0.5, aatype, np.where(draws < 0.7, 20, rng.integers(len(letters), size=draws.shape)))
+        msa[0] = aatype
+        (place := folder / f"alignments/p{index}_A").mkdir(parents=True)
+        (place / "msa.a3m").write_text("".join(f">{i}\n{''.join(row)}\n" for i, row in enumerate(letters[msa])))
+        if templates:
+            rows = [f"p{i}_A/1-{length} {residues.decode(sequences[i])}" for i in range(templates + 1)]
+            (place / "hits.sto").write_text("\n".join(["#=GF AU hmmsearch", *rows, f"#=GC RF {'x' * length}", "//"]))
+
+
+def _example_seconds(folder: Path) -> float:
+    """Of `initial`: 300 residues, 5,000 rows, 20 templates, crop 256 and 4 passes, reading the files included."""
+    _write_inputs(folder, 21, 300, 5000, templates=20)
+    prepare(Preparation(out=folder / "out", structures=folder / "structures", alignments=folder / "alignments"))
+    train = open_dataset(load_data_config(folder / "out/data_config.json")).train
+    assert train is not None
+    settings = load_train_config(None, {"recycling": "fixed"})
+    maker, seconds = ExampleMaker(LoopedSampler(train, None, 0, 0, 1), load_model_config("initial"), settings), []
+    for step in range(21):
+        start = time.process_time()
+        example = maker(step, 0)
+        seconds.append(time.process_time() - start)
+    assert len(example.features) == 4 and example.features[0]["template_mask"].sum() == 4
+    return round(median(seconds), 3)
+
+
+def _names() -> dict[str, list[list[str]]]:
+    chains = [f"{index:05x}_A" for index in range(_CHAINS)]
+    clusters = [chains[start : start + _CLUSTER_SIZE] for start in range(0, _CHAINS, _CLUSTER_SIZE)]
+    return {"train": clusters, "distill": [[f"A0A{index:07}"] for index in range(_PREDICTIONS)]}
+
+
+def _touch(path: Path, like: dict[int, Path]) -> None:
+    """Opening a set only looks for its files. Links to a few empty ones spare the disk's inodes."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if (original := like.setdefault(hash(path) % 64, path)) == path:
+        path.touch()
+    else:
+        path.hardlink_to(original)
+
+
+def _prepared_index(folder: Path) -> Path:
+    config, originals = {}, dict[int, Path]()
+    for name, clusters in _names().items():
+        listed = [[(chain, prepared.make_id(chain)) for chain in members] for members in clusters]
+        prepared.write_set(folder / f"sets/{name}.json", listed)
+        for members in listed:
+            for _, chain_id in members:
+                _touch(Path(prepared.chain_file(folder, chain_id)), originals)
+        config[name] = {"prepared_set": f"sets/{name}.json"}
+    (path := folder / "data_config.json").write_text(json.dumps(config))
+    return path
+
+
+def _helixfold_index(folder: Path) -> Path:
+    config, originals = {}, dict[int, Path]()
+    for name, clusters in _names().items():
+        chains = [chain for members in clusters for chain in members]
+        for chain in chains:
+            _touch(folder / name / "features" / chain / "features.pkl.gz", originals)
+            _touch(
+                folder / name / "structures" / (f"{chain[:5]}.cif" if name == "train" else f"{chain}.pdb.gz"), originals
+            )
+        (folder / name / "clusters").write_text("\n".join(map(" ".join, clusters)))
+        (folder / name / "map").write_text("\n".join(f"{chain} {chain}" for chain in chains))
+        parts = {"feature_dir": "features", "structure_dir": "structures"}
+        parts |= {"protein_clust_file": "clusters", "protein_map_file": "map"}
+        config[name] = {key: f"{name}/{part}" for key, part in parts.items()}
+    (path := folder / "data_config.json").write_text(json.dumps(config))
+    return path
+
+
+def _open_seconds(config: Path) -> float:
+    start = time.perf_counter()
+    dataset = open_dataset(load_data_config(config))
+    seconds = time.perf_counter() - start
+    assert sum(len(members) for source in dataset.sources for members in source.clusters) == _CHAINS + _PREDICTIONS
+    return round(seconds, 2)
+
+
+def _prepare_cost(folder: Path, count: int) -> dict[str, float]:
+    """Chains of 200 residues with 500 rows, on one process, with the built-in clustering."""
+    _write_inputs(folder, count, 200, 500)
+    flags = [f"--{name}={folder / name}" for name in ("structures", "alignments", "out")]
+    # The peak of a child would start from this process's, so the child reports its own.
+    script = "import sys; from alphafold_paddle.cli.main import main; main(); print(open('/proc/self/status').read())"
+    start = time.perf_counter()
+    command = [sys.executable, "-c", script, "prepare", *flags, "--num_workers=1", "--clusters=builtin"]
+    output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    assert f"Read {count} structures" in output
+    peak = int(output.partition("VmHWM:")[2].split()[0])
+    return {"seconds": round(time.perf_counter() - start, 1), "peak_rss_mib": peak // 1024}
