@@ -249,7 +249,7 @@ def test_a_wrong_folder_is_one_message(tmp_path, refusal):
 def test_a_manifest_as_a_spreadsheet_saves_it(chains, tmp_path, refusal):
     copy_chains(tmp_path, "2q2k_A", "1ubi_A", "1mkc_A")
     rows = [
-        ("Structure", "chain", "alignments", "name", "split"),
+        ("Structure", "chain", "alignments", "name", "split", "remarks"),
         ("structures/2q2k.cif", "A", "alignments/2q2k_A", "", "valid"),
         ("structures/1ubi.pdb", "", "alignments/1ubi_A", "../../=ubiquitin", "train"),
         (),

@@ -38,6 +38,7 @@ class Chain:
     mask: Array  # [N_res, 37]
     b_factors: Array  # [N_res, 37]
     has_seqres: bool = False
+    has_unfit_seqres: bool = False  # one that lacks some of the resolved residues, and so is not used
     monomers: list[str] = field(default_factory=list)  # [N_res] the file's names, such as MSE
     author_numbers: dict[int, str] = field(default_factory=dict)  # of resolved residues, with any insertion code
     label: str = ""  # mmCIF's own id of the chain
@@ -93,6 +94,7 @@ class Structure:
             mask=table[..., 3],
             b_factors=table[..., 4],
             has_seqres=has_seqres,
+            has_unfit_seqres=bool(self._seqres(polymer)) and not has_seqres,
             monomers=monomers,
             author_numbers={index: str(residue.seqid) for index, residue in placed.items()},
             label=polymer[0].subchain if self._is_mmcif else "",
@@ -128,7 +130,10 @@ class Structure:
 def _parse(text: str) -> tuple[gemmi.Structure, Header]:
     """The format is told from the content."""
     if re.search(r"^[ \t]*data_", text, re.MULTILINE | re.IGNORECASE):
-        blocks = gemmi.cif.read_string(text)
+        try:
+            blocks = gemmi.cif.read_string(text)
+        except (ValueError, RuntimeError) as error:
+            raise ValueError(re.sub(r"^string:(\d+)(:\d+\(\d+\))?", r"line \1", str(error))) from error
         # Refinement programs put dictionaries of ligands beside the model.
         block = next((block for block in blocks if block.find_values("_atom_site.Cartn_x")), blocks[0])
         structure, header = gemmi.make_structure_from_block(block), mmcif_header(block)
@@ -142,6 +147,8 @@ def _parse(text: str) -> tuple[gemmi.Structure, Header]:
 
 def _check_columns(text: str) -> None:
     """gemmi reads whatever lies in a coordinate's columns as some number."""
+    if line := re.search(r"^SEQRES.*[^ -~\t\n]", text, re.MULTILINE):
+        raise ValueError(f"line {line_at(text, line.start())} has a character that no residue's name has")
     for line in _UNUSUAL_ATOM.finditer(text):
         if not (line[0].isprintable() and all(_NUMBER.fullmatch(line[0][i : i + 8]) for i in (30, 38, 46))):
             raise ValueError(f"line {line_at(text, line.start())} has no three coordinates in columns 31 to 54")

@@ -136,6 +136,8 @@ class _Work:
     ) -> tuple[RawFeatures, prepared.Truth]:
         queries = list(dict.fromkeys(alignment.row(0) for alignment in alignments))
         sequence, paired = merging.example_sequence(chain, queries[0] if queries else None)
+        if chain.has_unfit_seqres:
+            self._remark(NOTE, "chains whose SEQRES lacks resolved residues, and is not used", name)
         for query in queries:
             if any((counts := merging.difference(query, chain.sequence)).values()):
                 detail = ", ".join(f"{key.replace('_', ' ')} {count}" for key, count in counts.items())

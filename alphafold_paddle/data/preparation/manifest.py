@@ -2,7 +2,9 @@
 
 import csv
 import io
+import logging
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +13,8 @@ from alphafold_paddle.data.preparation.folders import alignment_files, entry_of
 from alphafold_paddle.data.preparation.tasks import Request, Task
 from alphafold_paddle.errors import UserError, did_you_mean, reading
 from alphafold_paddle.formats.files import read_text
+
+logger = logging.getLogger(__name__)
 
 COLUMNS = ("structure", "chain", "alignments", "name", "split", "cluster")
 _SPLITS = ("train", "valid", "test", "distill")
@@ -42,18 +46,18 @@ def manifest_tasks(path: Path, single_sequence: bool) -> list[Task]:
 
 def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
     with reading(path, "the manifest"):
-        text = read_text(path)
+        text = re.sub(r"\Asep=.", "", read_text(path))  # a spreadsheet's hint
         first = next((line for line in text.split("\n") if line.strip() and not line.startswith("#")), "")
         reader = csv.reader(io.StringIO(text), delimiter=max(",\t;", key=first.count), skipinitialspace=True)
         rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
     rows = [(line, cells) for line, cells in rows if any(cells) and not cells[0].startswith("#")]
     header = [cell.lower() for cell in rows[0][1]] if rows else []
     for column in filter(None, header):
-        if column not in COLUMNS or header.count(column) > 1:
-            raise UserError(
-                f"{path}, line {rows[0][0]}: the column {column!r} is unknown or repeated"
-                f"{did_you_mean(column, COLUMNS)}; the first line must name some of {', '.join(COLUMNS)}"
-            )
+        hint = "" if column in COLUMNS else did_you_mean(column, COLUMNS)
+        if hint or header.count(column) > 1:
+            raise UserError(f"{path}, line {rows[0][0]}: the column {column!r} is unknown or repeated{hint}")
+        if column not in COLUMNS and "structure" in header:
+            logger.warning(f"{path}: the column {column!r} is not used; those that are: {', '.join(COLUMNS)}")
     if "structure" not in header:
         raise UserError(f"{path}: the first line must name the column 'structure'")
     for line, cells in rows[1:]:
