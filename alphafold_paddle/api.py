@@ -11,7 +11,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from alphafold_paddle.arrays import Arrays
-from alphafold_paddle.config.model import build_model_config, load_model_config
+from alphafold_paddle.config.model import load_model_config
 from alphafold_paddle.data.torsions import TEMPLATE_ATOM_KEYS, template_torsion_features
 from alphafold_paddle.errors import UserError
 from alphafold_paddle.losses.labels import Labels
@@ -21,9 +21,8 @@ from alphafold_paddle.model.inference import confidence_scores, infer
 from alphafold_paddle.model.inputs import Inputs
 from alphafold_paddle.ops.plain import Ops
 from alphafold_paddle.ops.select import select_ops
-from alphafold_paddle.weights.checkpoint import read_state
-from alphafold_paddle.weights.helixfold import read_record, record_path
-from alphafold_paddle.weights.loading import load_weights
+from alphafold_paddle.weights.loading import assign_file
+from alphafold_paddle.weights.reading import config_for, read_weights
 from ppfleetx_ext.layout import Layout
 
 logger = logging.getLogger(__name__)
@@ -34,21 +33,17 @@ _SCALARS = ("num_iter_recycling", "use_clamped_fape")
 
 
 def load_model(path: str | os.PathLike[str], config: str | os.PathLike[str] | ConfigDict | None = None) -> AlphaFold:
-    """A model with the weights of a `.npz`, a `.pdparams` or a checkpoint, on Paddle's current device.
+    """A model with the weights of a `.npz`, a `.pdparams`, a `.safetensors` or a checkpoint, on the current device.
 
     `config` is a preset's name or a JSON file. Weights that we wrote record their own, and need none.
     """
-    path = Path(path)
-    if config is None and path.is_dir():
-        config = build_model_config(read_state(path)["model_config"], str(path))
+    file = read_weights(path := Path(path))
+    if not isinstance(config, ConfigDict):
+        config = config_for(path, file, None) if config is None else load_model_config(config)
     if config is None:
-        if (record := read_record(path)) is None:
-            raise UserError(
-                f"{path} has no {record_path(path).name} beside it, so it needs a config: a preset or a JSON"
-            )
-        config = build_model_config(record["model_config"], str(record_path(path)))
-    model = AlphaFold(config if isinstance(config, ConfigDict) else load_model_config(config))
-    load_weights(model, path)
+        raise UserError(f"{path} records no model config, so it needs a config: a preset or a JSON")
+    model = AlphaFold(config)
+    assign_file(model, path, file)
     return model
 
 

@@ -35,6 +35,10 @@ class Mesh:
         size = self.dap.size * self.bp.size
         return [values[start : start + size] for start in range(0, len(values), size)]
 
+    def gather_in_replica(self, value: T) -> list[T]:
+        """The values of the ranks that work together on one example."""
+        return [x for pair in self.dap.all_gather_objects(self.bp.all_gather_objects(value)) for x in pair]
+
     def replica_also_gave_up(self, seconds: float) -> bool:
         """For a rank that abandons a pass: whether its partners did so at the same place, and all can go on."""
         size = self.dap.size * self.bp.size

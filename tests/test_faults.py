@@ -30,9 +30,9 @@ from runs import (
 import alphafold_paddle as afp
 from alphafold_paddle import host_memory
 from alphafold_paddle.cli.main import main
+from alphafold_paddle.model import inference
 from alphafold_paddle.model.evoformer import EvoformerBlock
 from alphafold_paddle.ops.cpu import kernels
-from alphafold_paddle.training import evaluation
 from alphafold_paddle.training.step import Trainer
 
 
@@ -102,7 +102,7 @@ def test_a_chain_that_does_not_fit_is_not_scored(flags, train, tmp_path, monkeyp
     assert late.lines[2:] == whole.lines[2:] and "do not fit in memory" in capsys.readouterr().out
 
     assert 2**27 < host_memory.free_bytes() < 2 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    monkeypatch.setattr(evaluation, "free_bytes", lambda: 2**20)
+    monkeypatch.setattr(inference, "free_bytes", lambda: 2**20)
     assert train("early", *more).evaluations["valid", 1]["sample_num"] == 0
 
 

@@ -16,6 +16,7 @@ from runs import Run, command, running, scalars, settings, train_on_ranks, wait_
 import alphafold_paddle as afp
 from alphafold_paddle.cli.main import main
 from alphafold_paddle.formats import files
+from alphafold_paddle.metrics.comparison import compare_files
 from alphafold_paddle.weights import checkpoint
 from alphafold_paddle.weights.helixfold import to_unfused
 from alphafold_paddle.weights.loading import read_weights
@@ -213,6 +214,11 @@ def test_an_npz_is_both_the_weights_and_their_average(train, small_weights):
 
 def test_a_new_process_predicts_from_a_checkpoint_what_evaluation_logged(train):
     run = train("run", "--train_step", 2, "--eval_step", 1)
-    data = shared("data/helixfold_layout/data_config.json")
-    result = command([sys.executable, ROOT / "tests/predict_valid.py", run.folder / "step_1", data, "3u8v_A"])
-    assert float(result.stdout) == pytest.approx(run.evaluations["valid", 1]["lddt_ca"], abs=1e-6)
+    data, out = shared("data/helixfold_layout"), run.folder / "predicted"
+    words = ["predict", data / "features/seq011/features.pkl.gz", "--weights", run.folder / "step_1", "--out", out]
+    assert command([sys.executable, "-m", "alphafold_paddle", *words]).returncode == 0
+    scores = compare_files(out / "seq011/ranked_0.pdb", run.folder / "valid_pdbs/1/exp-3u8v_A.pdb")
+    logged = run.evaluations["valid-ema", 1]
+    assert logged["lddt_ca"] != run.evaluations["valid", 1]["lddt_ca"]
+    assert (out / "seq011/ranked_0.pdb").read_text() == (run.folder / "valid_pdbs-ema/1/pred-3u8v_A.pdb").read_text()
+    assert [scores["lddt"], scores["lddt_ca"]] == pytest.approx([logged["lddt"], logged["lddt_ca"]], abs=1e-3)

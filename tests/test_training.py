@@ -14,6 +14,7 @@ import alphafold_paddle as afp
 from alphafold_paddle.config.train import load_train_config
 from alphafold_paddle.formats.structure import Structure
 from alphafold_paddle.metrics.lddt import lddt_ca
+from alphafold_paddle.metrics.scores import ACCURACY
 from alphafold_paddle.training.optimizer import Optimizer, learning_rate
 
 
@@ -173,7 +174,9 @@ def test_failed_examples_are_named_counted_and_limited(train, tmp_path, capsys):
     failed = {name for step in run.steps for name in step.get("failed_examples", ())}
     assert len(run.steps) == 4 and f"unreadable chains: {len(failed)}." in output
     assert failed and all(re.search(f"replaced {name} .*features.pkl.gz", output) for name in failed)
-    assert run.evaluations["valid", 3] == {"split": "valid", "step": 3, "sample_num": 0, "skipped": 2, "lddt_ca": None}
+    assert run.evaluations["valid", 3] == {"split": "valid", "step": 3, "sample_num": 0, "skipped": 2} | dict.fromkeys(
+        ACCURACY
+    )
 
     train("limited", *flags, *settings(train__max_failed_examples=1), status=2)
     assert "train.max_failed_examples is 1" in capsys.readouterr().err

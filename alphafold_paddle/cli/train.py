@@ -3,29 +3,19 @@
 import argparse
 import dataclasses
 import logging
-import os
-import signal
 from typing import Any
 
 from alphafold_paddle.cli.parsing import add_flag as add
 from alphafold_paddle.cli.parsing import at_least, device, optional_path, path, positive_number
-from alphafold_paddle.cluster import mailbox, slurm
+from alphafold_paddle.cluster.place import take_place
 from alphafold_paddle.config.flags import Flags
 from alphafold_paddle.errors import UserError
 from alphafold_paddle.runtime import start_paddle
-from alphafold_paddle.signals import end_with_parent
-from alphafold_paddle.terminal import start_logging
 from alphafold_paddle.training.job import read_job
 
 logger = logging.getLogger(__name__)
 
 _LEVELS = ("NOTSET", "DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
-# HelixFold's flags that are accepted, and why each changes nothing.
-_WITHOUT_EFFECT = {
-    "tm_score_bin": "outside scorers are not run yet, and evaluation reports lDDT-CA alone",
-    "lddt_score_bin": "outside scorers are not run yet, and evaluation reports its own lDDT-CA",
-    "dap_comm_sync": "DAP's exchanges are always synchronous for now",
-}
 
 
 def add_arguments(parser: argparse.ArgumentParser, **defaults: Any) -> None:
@@ -78,13 +68,17 @@ def add_arguments(parser: argparse.ArgumentParser, **defaults: Any) -> None:
     add(how, "--bp_degree", "2 runs the MSA and pair branches on two ranks", int, "N")
     add(how, "--drift_step", "steps between comparisons of the ranks' weights; saves compare too", at_least(0), "N")
     how.add_argument("--deterministic", action="store_true", help="repeat exactly, at some cost in speed on GPUs")
+    how.add_argument("--dap_comm_sync", action="store_true", help="without effect: the exchanges always are")
     how.add_argument("--distributed", action="store_true", help="optional: the launcher's ranks are found anyway")
 
     output = parser.add_argument_group("output (an interval of 0 turns it off)")
     add(output, "--model_dir", "for the checkpoints", path, "DIR")
     add(output, "--log_dir", "for metrics.jsonl, TensorBoard and predicted structures", path, "DIR")
-    add(output, "--log_step", "steps between TensorBoard points", at_least(0), "N")
+    add(output, "--log_step", "steps between TensorBoard points, and between scores of the batch", at_least(0), "N")
     add(output, "--eval_step", "steps between evaluations; the last step has one too", at_least(0), "N")
+    output.add_argument("--eval_first", action="store_true", help="also evaluate the first weights, before any step")
+    add(output, "--tm_score_bin", "Zhang's TMscore, in place of the built-in scores", optional_path, "PATH")
+    add(output, "--lddt_score_bin", "OpenStructure's lddt, in place of the built-in scores", optional_path, "PATH")
     add(output, "--save_step", "steps between saves; the last step has one too", at_least(0), "N")
     add(output, "--keep_last", "remove all but the newest N checkpoints, and the best", at_least(1), "N")
     add(output, "--keep_best", "save and keep the best step by, say, valid/lddt_ca/max", metavar="SPLIT/KEY/GOAL")
@@ -92,35 +86,16 @@ def add_arguments(parser: argparse.ArgumentParser, **defaults: Any) -> None:
     output.add_argument("--paddlecloud", action="store_true", help="upload each save with $HADOOP_FS to $OUTPUT_PATH")
     add(output, "--logging_level", "of the console", str.upper, choices=_LEVELS)
 
-    idle = parser.add_argument_group("accepted from HelixFold, without effect")
-    for name, reason in _WITHOUT_EFFECT.items():
-        value: dict[str, Any] = {"metavar": "PATH"} if name.endswith("_bin") else {"action": "store_true"}
-        idle.add_argument(f"--{name}", help=reason, **value)
-
 
 def run(args: argparse.Namespace) -> None:
-    _take_place(args)
+    take_place(args.logging_level, args.distributed)
     if args.data_config is None:
         raise UserError("--data_config is required. To train without data of your own, run `alphafold-paddle demo`")
     job = read_job(Flags(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Flags)}))
-    for name, reason in _WITHOUT_EFFECT.items():
-        if getattr(args, name):
-            logger.warning(f"--{name} has no effect: {reason}")
+    if args.dap_comm_sync:
+        logger.warning("--dap_comm_sync has no effect: DAP's exchanges are always synchronous for now")
 
     start_paddle()
     from alphafold_paddle.training import loop
 
     loop.run(job)
-
-
-def _take_place(args: argparse.Namespace) -> None:
-    """Among the ranks of a launcher or of Slurm, if there are any."""
-    mailbox.Mailbox.of_this_process().post(mailbox.STARTED)
-    if "POD_NAME" in os.environ and "PADDLE_LOCAL_SIZE" in os.environ:
-        end_with_parent(signal.SIGKILL)  # a launcher that is killed would leave its ranks running
-    place = slurm.paddle_variables(os.environ, args.distributed)
-    os.environ.update(place)
-    # Slurm's tasks share one log, and all ranks would write the same lines.
-    start_logging(args.logging_level if place.get("PADDLE_TRAINER_ID", "0") == "0" else "ERROR")
-    if place:
-        logger.info(f"Slurm started {place['PADDLE_TRAINERS_NUM']} ranks, which meet at {place['PADDLE_MASTER']}")

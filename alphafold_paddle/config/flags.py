@@ -43,6 +43,9 @@ class Flags:
     log_dir: Path = Path("debug_log")
     log_step: int = 20
     eval_step: int = 200
+    eval_first: bool = False
+    tm_score_bin: Path | None = None
+    lddt_score_bin: Path | None = None
     save_step: int = 200
     keep_last: int | None = None
     keep_best: str | None = None  # split/key/min or split/key/max

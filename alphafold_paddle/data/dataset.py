@@ -69,6 +69,11 @@ class Dataset:
     def sources(self) -> list[Source]:
         return [source for source in (self.train, self.distill, self.valid, *self.test.values()) if source]
 
+    def evaluated(self, weights: str) -> dict[str, Source]:
+        """The sets under the names of their results; `weights` is empty, or `-ema`."""
+        tests = {f"test{weights}-{name}": source for name, source in self.test.items()}
+        return ({f"valid{weights}": self.valid} if self.valid else {}) | tests
+
 
 def open_dataset(config: DataConfig, max_samples: int | None = None, allow_empty: bool = False) -> Dataset:
     """Index every set, keeping at most `max_samples` chains of each. A set left empty is an error."""

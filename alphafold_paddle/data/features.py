@@ -25,6 +25,11 @@ class Choices:
     msa_samples: list[MsaSample]  # one for each pass through the model
 
 
+def evaluation_key(seed: int = 0) -> Key:
+    """Not a run's seed: every evaluation of every run sees the same MSA samples, so that their scores compare."""
+    return Key(seed).at("evaluation")
+
+
 def draw_crop(num_res: int, crop_size: int, clamped: bool, rng: np.random.Generator) -> slice:
     """A contiguous crop (1.2.8). With unclamped FAPE the paper draws starts that lean to the N-terminus."""
     spare = max(num_res - crop_size, 0)

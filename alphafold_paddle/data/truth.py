@@ -77,5 +77,4 @@ def lay_out(chain: Chain, sequence: str, paired: Array, resolution: float | None
     positions = (chain.positions[paired] * mask[..., None]).astype(np.float32).astype(float)
     if not predicted:
         return Truth(positions, mask, resolution or 0.0)
-    scale = 100 if chain.b_factors.max() <= 1 else 1  # ESMFold and others write pLDDT from 0 to 1
-    return Truth(positions, mask, 0.0, (chain.b_factors[paired] * scale).round(3) * mask)
+    return Truth(positions, mask, 0.0, chain.plddt[paired] * mask)

@@ -1,4 +1,4 @@
-"""Writing one chain as a PDB file."""
+"""Writing one chain as a PDB or mmCIF file."""
 
 from pathlib import Path
 
@@ -9,20 +9,39 @@ from alphafold_paddle.arrays import Array
 from alphafold_paddle.chemistry import atoms, residues
 from alphafold_paddle.formats.files import replacing
 
+_NAMES = (*residues.NAMES, "UNK")
+
 
 def write_pdb(
-    path: Path,
-    aatype: Array,
-    residue_index: Array,
-    positions: Array,
-    mask: Array,
-    b_factors: Array | None = None,
+    path: Path, aatype: Array, residue_index: Array, positions: Array, mask: Array, b_factors: Array | None = None
 ) -> None:
     """Write atom37 `positions` [N_res, 37, 3] as chain A, with one B-factor a residue, numbered from 1."""
+    options = gemmi.PdbWriteOptions(minimal=True, cryst1_record=False, end_record=True)
+    with replacing(path, "the structure") as file:
+        file.write(_structure(aatype, residue_index, positions, mask, b_factors).make_pdb_string(options).encode())
+
+
+def write_mmcif(
+    path: Path, aatype: Array, residue_index: Array, positions: Array, mask: Array, b_factors: Array | None = None
+) -> None:
+    """The same with the whole sequence, which includes the unknown residues, that have no atoms."""
+    structure = _structure(aatype, residue_index, positions, mask, b_factors)
+    for entity in structure.entities:
+        entity.full_sequence = [_NAMES[index] for index in aatype]
+    for residue, index in zip(structure[0][0], np.flatnonzero(mask.any(-1)), strict=True):
+        residue.label_seq = int(index) + 1
+    structure.name = "model"
+    with replacing(path, "the structure") as file:
+        file.write(structure.make_mmcif_document().as_string().encode())
+
+
+def _structure(
+    aatype: Array, residue_index: Array, positions: Array, mask: Array, b_factors: Array | None
+) -> gemmi.Structure:
     chain = gemmi.Chain("A")
     for index in np.flatnonzero(mask.any(-1)):
         residue = gemmi.Residue()
-        residue.name = (*residues.NAMES, "UNK")[aatype[index]]
+        residue.name = _NAMES[aatype[index]]
         residue.seqid = gemmi.SeqId(int(residue_index[index]) + 1, " ")
         residue.het_flag = "A"
         for slot in np.flatnonzero(mask[index]):
@@ -36,6 +55,4 @@ def write_pdb(
     structure = gemmi.Structure()
     structure.add_model(gemmi.Model(1)).add_chain(chain)
     structure.setup_entities()
-    options = gemmi.PdbWriteOptions(minimal=True, cryst1_record=False, end_record=True)
-    with replacing(path, "the structure") as file:
-        file.write(structure.make_pdb_string(options).encode())
+    return structure

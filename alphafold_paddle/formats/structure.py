@@ -15,8 +15,8 @@ from alphafold_paddle.formats.headers import Header, mmcif_header, pdb_header
 from alphafold_paddle.formats.limits import MAX_RESIDUES, require_at_most
 
 # Force fields' names for protonation states, which relaxed predictions carry.
-_PARENTS = {"HID": "HIS", "HIE": "HIS", "HIP": "HIS", "HSD": "HIS", "HSE": "HIS", "HSP": "HIS", "CYX": "CYS"}
-_PARENTS["PCA"] = "GLN"  # as in the wwPDB's dictionary; gemmi and older files say GLU
+_PROTONATED = {"HID": "HIS", "HIE": "HIS", "HIP": "HIS", "HSD": "HIS", "HSE": "HIS", "HSP": "HIS", "CYX": "CYS"}
+_PARENTS = _PROTONATED | {"PCA": "GLN"}  # as in the wwPDB's dictionary; gemmi and older files say GLU
 _CAPS = ("ACE", "NH2", "NME")
 _PEPTIDES = (gemmi.PolymerType.PeptideL, gemmi.PolymerType.PeptideD)
 _UNUSUAL_ATOM = re.compile(r"^(?:ATOM  |HETATM)(?![ -~]{24}(?:[ \d-]{4}\.\d{3}){3}).*", re.MULTILINE)
@@ -44,6 +44,15 @@ class Chain:
     label: str = ""  # mmCIF's own id of the chain
     entity: str = ""  # and of its sequence
 
+    @property
+    def plddt(self) -> Array:
+        """A prediction's B-factors, from 0 to 100. ESMFold and others write them from 0 to 1."""
+        return (self.b_factors * (100 if self.b_factors.max() <= 1 else 1)).round(3)
+
+
+def is_standard_residue(name: str) -> bool:
+    return name in residues.NAMES or name in _PROTONATED
+
 
 class Structure:
     """One file. Chains go by the author's ids, and are converted only when asked for."""
@@ -69,7 +78,8 @@ class Structure:
         """The protein chains, in the file's order."""
         return list(self._proteins)
 
-    def chain(self, chain_id: str) -> Chain:
+    def chain(self, chain_id: str, first_location: bool = False) -> Chain:
+        """Of an atom's alternative locations the most occupied is taken or, with `first_location`, the first."""
         if chain_id not in self._proteins:
             found = listing(map(repr, self.chain_ids)) or "none"
             raise UserError(f"{self.path} has no protein chain {chain_id!r}; its author chains: {found}")
@@ -82,7 +92,7 @@ class Structure:
         aatype = residues.encode("".join(map(self._letter, monomers)))
         table = np.zeros((len(aatype), 37, 5))
         for index, residue in placed.items():
-            table[index] = _atom_table(residue)
+            table[index] = _atom_table(residue, first_location)
         table *= _KEPT_ATOMS[aatype][..., None]
         if not np.isfinite(table).all():
             raise UserError(f"{self.path}: chain {chain_id!r} has coordinates that are not numbers")
@@ -161,13 +171,13 @@ def _is_part_of_peptide(residue: gemmi.Residue) -> bool:
     return has_backbone or residue.name in (*_CAPS, *_PARENTS) or bool(known and known.is_amino_acid())
 
 
-def _atom_table(residue: gemmi.Residue) -> Array:
-    """[37, 5]: x, y, z, present, B-factor. Of an atom's alternative locations, the most occupied wins."""
+def _atom_table(residue: gemmi.Residue, first_location: bool) -> Array:
+    """[37, 5]: x, y, z, present, B-factor."""
     table, occupancy = np.zeros((37, 5)), [-1.0] * 37
     for atom in residue:
         slot = atoms.ATOM37_SLOT.get("SD" if (residue.name, atom.name) == ("MSE", "SE") else atom.name)
         if slot is not None and atom.occ > occupancy[slot]:
-            occupancy[slot] = atom.occ
+            occupancy[slot] = np.inf if first_location else atom.occ
             table[slot] = (*atom.pos.tolist(), 1, atom.b_iso)
     return table
 

@@ -28,7 +28,7 @@ def inspect_file(path: Path, max_samples: int | None = None) -> Tree:
         return dataset_facts(path / "data_config.json", max_samples)
     if path.is_dir() and not (path / STATE_FILE).exists():
         raise UserError(f"{path} is a folder, and neither a checkpoint nor a dataset with a data_config.json")
-    if path.is_dir() or suffix in (".npz", ".pdparams"):
+    if path.is_dir() or suffix in (".npz", ".pdparams", ".safetensors"):
         return _weights(path)
     if suffix == ".pkl":
         raw = read_features(path)
@@ -115,10 +115,10 @@ def _weights(path: Path) -> Tree:
         "outer_product_mean_position": file.position,
         "has_templates": any("template_embedding" in key for key in file.arrays),
         "heads": sorted({found[1] for key in file.arrays if (found := re.search(r"(\w+)_head[/.]", key))}),
-        "not_finite": [key for key, array in file.arrays.items() if not np.isfinite(array).all()],
+        "step": file.step,
     }
     if path.is_dir():
         state = read_state(path)
-        facts |= {"step": state["progress"]["step"], "has_ema": "ema.safetensors" in state["files"]}
+        facts |= {"has_ema": "ema.safetensors" in state["files"]}
         facts |= {key: state[key] for key in ("format_version", "seed", "global_batch", "dataset")}
     return facts

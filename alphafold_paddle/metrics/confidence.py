@@ -10,7 +10,7 @@ def _expectation(logits: Array, values: Array) -> Array:
     return (weights @ values / weights.sum(-1)).astype(np.float32)
 
 
-def _bin_centres(breaks: Array) -> Array:
+def bin_centres(breaks: Array) -> Array:
     step = breaks[1] - breaks[0]
     return np.append(breaks, breaks[-1] + step) + step / 2
 
@@ -23,10 +23,10 @@ def plddt(logits: Array) -> Array:
 
 def aligned_error(logits: Array, breaks: Array) -> Array:
     """[N_res, N_res, bins] to the expected error in A of residue j when aligned on residue i."""
-    return _expectation(logits, _bin_centres(breaks))
+    return _expectation(logits, bin_centres(breaks))
 
 
 def predicted_tm(logits: Array, breaks: Array) -> Array:
     """pTM: the expected TM-score under the best of the residues' frames."""
     d0 = 1.24 * (max(len(logits), 19) - 15) ** (1 / 3) - 1.8
-    return np.asarray(_expectation(logits, 1 / (1 + (_bin_centres(breaks) / d0) ** 2)).mean(-1).max())
+    return np.asarray(_expectation(logits, 1 / (1 + (bin_centres(breaks) / d0) ** 2)).mean(-1).max())

@@ -63,11 +63,13 @@ class AlphaFold(Module):
 
     def forward(self, passes: Sequence[Inputs], ctx: Context) -> Outputs:
         """Run once for each of `passes`. Only the last builds a graph, and the outputs are its."""
-        previous = self._nothing_recycled(passes[0].aatype.shape[0])
+        previous = self.nothing_recycled(passes[0].aatype.shape[0])
         with paddle.no_grad():
             for index, inputs in enumerate(passes[:-1]):
-                previous = _recycled(self._fold(inputs, previous, ctx.at("pass", index)))
-        outputs = self._fold(passes[-1], previous, ctx.at("pass", len(passes) - 1))
+                previous = recycled(self.fold([inputs], previous, ctx.at("pass", index)))
+        return self.with_heads(self.fold(passes[-1:], previous, ctx.at("pass", len(passes) - 1)), ctx)
+
+    def with_heads(self, outputs: Outputs, ctx: Context) -> Outputs:
         for name, head in self.heads.items():
             outputs[f"{name}/logits"] = head(outputs[f"representations/{_READS[name]}"], ctx.ops.fp32)
 
@@ -79,8 +81,13 @@ class AlphaFold(Module):
             outputs["predicted_aligned_error/breaks"] = paddle.linspace(0.0, error.max_error_bin, error.num_bins - 1)
         return outputs
 
-    def _fold(self, inputs: Inputs, previous: Recycled, ctx: Context) -> Outputs:
-        representations = self.evoformer(inputs, previous, ctx)
+    def fold(self, ensemble: Sequence[Inputs], previous: Recycled, ctx: Context) -> Outputs:
+        """One pass. The trunk's results are averaged over the `ensemble` of MSA samples, but for the MSA's own."""
+        representations = self.evoformer(inputs := ensemble[0], previous, ctx)
+        for count, sample in enumerate(ensemble[1:], 2):
+            for name, value in self.evoformer(sample, previous, ctx).items():
+                if name != "msa":
+                    representations[name] = representations[name] + (value - representations[name]) / count
         representations["structure_module"], structure = self.structure_module(
             representations["single"], representations["pair"], inputs, ctx.at("structure")
         )
@@ -89,13 +96,13 @@ class AlphaFold(Module):
             **{f"structure_module/{name}": value for name, value in structure.items()},
         }
 
-    def _nothing_recycled(self, num_res: int) -> Recycled:
+    def nothing_recycled(self, num_res: int) -> Recycled:
         trunk = self.config.model.embeddings_and_evoformer
         shapes = [trunk.msa_channel], [num_res, trunk.pair_channel], [37, 3]
         return Recycled(*(paddle.zeros([num_res, *shape]) for shape in shapes))
 
 
-def _recycled(outputs: Outputs) -> Recycled:
+def recycled(outputs: Outputs) -> Recycled:
     return Recycled(
         outputs["representations/msa_first_row"],
         outputs["representations/pair"],

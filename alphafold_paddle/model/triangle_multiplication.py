@@ -5,6 +5,9 @@ from paddle import Tensor
 from alphafold_paddle.model.context import Context
 from alphafold_paddle.model.initializers import final, ones
 from alphafold_paddle.model.layers import LayerNorm, Linear, Module
+from alphafold_paddle.ops.plain import Ops
+
+_CHUNKS_AT_ONCE = 3  # each product reads all the right edges, which a few rows would not repay
 
 
 class TriangleMultiplication(Module):
@@ -26,10 +29,29 @@ class TriangleMultiplication(Module):
 
     def forward(self, pair: Tensor, mask: Tensor, ctx: Context) -> Tensor:
         """pair: [n_res, N_res, c_z]. mask: [n_res, N_res]."""
+        if ctx.chunk_size and pair.shape[0] > _CHUNKS_AT_ONCE * ctx.chunk_size:
+            return self._in_chunks(pair, mask, ctx)
         ops = ctx.ops
         layers = [self.left_projection, self.left_gate, self.right_projection, self.right_gate, self.gating_linear]
         left, left_gate, right, right_gate, gate = self.layer_norm_input.then(pair, layers, ops)
         left, right = ops.by_channel(left, left_gate, mask), ops.by_channel(right, right_gate, mask)
-        product = ops.triangle_product(left, ctx.layout.gather(right))
-        (update,) = self.center_layer_norm.then(product, [self.output_projection], ops)
+        return self._update(left, ctx.layout.gather(right), gate, ops)
+
+    def _in_chunks(self, pair: Tensor, mask: Tensor, ctx: Context) -> Tensor:
+        """Only the right edges exist whole."""
+        ops, norm, size = ctx.ops, self.layer_norm_input, _CHUNKS_AT_ONCE * ctx.chunk_size
+
+        def right_edges(pair: Tensor, mask: Tensor) -> Tensor:
+            right, right_gate = norm.then(pair, [self.right_projection, self.right_gate], ops)
+            return ops.by_channel(right, right_gate, mask)
+
+        def update(pair: Tensor, mask: Tensor) -> Tensor:
+            left, left_gate, gate = norm.then(pair, [self.left_projection, self.left_gate, self.gating_linear], ops)
+            return self._update(ops.by_channel(left, left_gate, mask), right, gate, ops)
+
+        right = ctx.layout.gather(ctx.chunked(right_edges, pair, mask, size=size))
+        return ctx.chunked(update, pair, mask, size=size)
+
+    def _update(self, left: Tensor, right: Tensor, gate: Tensor, ops: Ops) -> Tensor:
+        (update,) = self.center_layer_norm.then(ops.triangle_product(left, right), [self.output_projection], ops)
         return ops.gate(update, gate)

@@ -1,20 +1,38 @@
 """Recognising an error's cause. One raised in a backward pass comes back from Paddle as the text of another."""
 
+import gc
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 from alphafold_paddle.errors import Failure, UserError
 from alphafold_paddle.training.job import Job
 from ppfleetx_ext.meeting import RankLost
-from ppfleetx_ext.scg import LayoutError
+from ppfleetx_ext.scg import LayoutError, Mesh
 
+T = TypeVar("T")
+
+_PATIENCE = 30  # seconds that a rank without memory waits to hear the same of its partners
 _OUT_OF_MEMORY = re.compile(r"MemoryError|ResourceExhausted|bad_alloc")
 _RANK_LOST = re.compile(r"RankLost|gloo.*(Connection (reset|closed)|Broken pipe)", re.DOTALL)
 
 
 def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError) or _mentions(error, _OUT_OF_MEMORY)
+
+
+def if_it_fits(work: Callable[[], T], mesh: Mesh, advice: str) -> T | None:
+    """None if memory runs out. Ranks that share the work can go on only if it ran out on all at the same place."""
+    try:
+        return work()
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+    gc.collect()  # what was abandoned has cycles
+    if not mesh.replica_also_gave_up(_PATIENCE):
+        raise UserError(f"memory ran out on only some of the ranks that share a chain, when {advice}")
+    return None
 
 
 def memory_advice(job: Job) -> str:

@@ -2,7 +2,9 @@
 
 import logging
 import os
-from dataclasses import dataclass, replace
+import shutil
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from ml_collections import ConfigDict
 
@@ -13,6 +15,7 @@ from alphafold_paddle.config.train import load_train_config
 from alphafold_paddle.config.tree import parse_overrides
 from alphafold_paddle.data.dataset import Dataset, open_dataset
 from alphafold_paddle.errors import UserError, listing
+from alphafold_paddle.metrics.programs import Scorers
 from alphafold_paddle.training.checkpoints.upload import Remote
 from alphafold_paddle.training.results import SCORES
 
@@ -29,6 +32,7 @@ class Job:
     dataset: Dataset
     max_eval_size: int  # longer chains are not evaluated
     remote: Remote | None = None  # where saves are uploaded
+    scorers: Scorers = field(default_factory=Scorers)
 
 
 def read_job(flags: Flags) -> Job:
@@ -62,7 +66,7 @@ def read_job(flags: Flags) -> Job:
     for source in dataset.sources:
         for line in source.describe_dropped():
             logger.warning(f"Left out of {source.name}: {line}")
-    return Job(flags, config, train, dataset, max_eval_size, remote)
+    return Job(flags, config, train, dataset, max_eval_size, remote, _scorers(flags))
 
 
 def _read_dataset(flags: Flags) -> Dataset:
@@ -89,13 +93,27 @@ def _check_starting_point(flags: Flags) -> None:
 def _check_metric(flags: Flags, dataset: Dataset, has_ema: bool) -> None:
     if flags.keep_best is None:
         return
-    weights = ("", "-ema") if has_ema else ("",)
-    splits = [f"valid{w}" for w in weights if dataset.valid] + [f"test{w}-{n}" for w in weights for n in dataset.test]
+    splits = [*dataset.evaluated(""), *(dataset.evaluated("-ema") if has_ema else ())]
     known = [f"{split}/{key}/{goal}" for split in splits for key in SCORES for goal in ("max", "min")]
     if not (known and flags.eval_step and flags.save_step):
         raise UserError("--keep_best needs a validation or test set, and evaluation and saving turned on")
     if flags.keep_best not in known:
-        raise UserError(f"--keep_best {flags.keep_best} is not one of {listing(known)}")
+        raise UserError(
+            f"--keep_best {flags.keep_best} must be SPLIT/KEY/GOAL, where the split is one of {listing(splits)}; "
+            f"the key one of {listing(SCORES, 20)}; and the goal min or max"
+        )
+
+
+def _scorers(flags: Flags) -> Scorers:
+    """HelixFold's scripts always name both programs, whether or not they were ever downloaded."""
+
+    def find(flag: str, given: Path | None) -> Path | None:
+        found = given and (shutil.which(given.absolute()) or shutil.which(given))
+        if given and not found:
+            logger.warning(f"{flag}: there is no program {given}, so the built-in scores are used")
+        return Path(found).absolute() if found else None
+
+    return Scorers(find("--tm_score_bin", flags.tm_score_bin), find("--lddt_score_bin", flags.lddt_score_bin))
 
 
 def _max_eval_size() -> int:

@@ -59,6 +59,7 @@ class _Loop:
         self.begun, self.stop = begun, stop
         job, trainer, progress = self.job, self.trainer, self.progress = begun.job, begun.trainer, begun.progress
         self.flags, self.batches = job.flags, Batches(job, trainer)
+        trainer.score_every = self.flags.log_step
         self.steps = range(progress.step + 1, self.batches.end)
         self.saver, self.evaluator = Saver(job, trainer), Evaluator(job, trainer, stop.check)
         self.faults = FaultCounter(job, progress, lambda: save_for_replay(job, trainer, progress, self.batches.maker))
@@ -71,6 +72,7 @@ class _Loop:
             return None
         # A checkpoint is saved before its step's evaluation, which the earlier run may not have finished.
         owed = self.begun.resumes_step and self._is_due(progress.step, self.flags.eval_step)
+        owed = owed or (self.flags.eval_first and not self.begun.resumes_step)
         prepare_folders(self.begun, redo_evaluation=owed)
         try:
             with self.stop.listening():
@@ -140,7 +142,8 @@ class _Loop:
     def _evaluate(self, log: Logger) -> None:
         for result in self.evaluator(self.progress.step):
             log.evaluation(result)
-            self.progress.note_evaluation(result, self.flags.keep_best)
+            if self.progress.step >= 0:  # the state before step 0 has no checkpoint's name
+                self.progress.note_evaluation(result, self.flags.keep_best)
         if self.flags.save_step and self.progress.best_step == self.progress.step:
             self.saver.save(self.progress)
 

@@ -23,7 +23,7 @@ class Progress:
         if metric is None:
             return
         split, key, goal = metric.rsplit("/", 2)
-        if result.split == split and math.isfinite(score := result.summary[key]):
+        if result.split == split and math.isfinite(score := result.summary.get(key, math.nan)):
             sign = 1 if goal == "max" else -1
             if self.best_score is None or sign * score > sign * self.best_score:
                 self.best_metric, self.best_step, self.best_score = metric, result.step, score

@@ -1,12 +1,20 @@
 """What a step and an evaluation report. Every rank holds the same results."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from statistics import fmean
 
 from alphafold_paddle.data.examples import Rejection
+from alphafold_paddle.metrics.scores import ACCURACY, VIOLATIONS
 
-SCORES = ("lddt_ca",)
+SCORES = (*ACCURACY, "plddt", "ptm", *VIOLATIONS, "loss")
+
+
+def mean_scores(scores: Iterable[dict[str, float]]) -> dict[str, float]:
+    """Each score's unweighted mean over the chains that have it."""
+    found = list(scores)
+    return {key: fmean(values) for key in SCORES if (values := [chain[key] for chain in found if key in chain])}
 
 
 @dataclass(frozen=True)
@@ -16,6 +24,7 @@ class ExampleResult:
     terms: dict[str, float]  # before length scaling; `total` is the loss. Empty if memory ran out
     finite: bool  # its loss and its gradient
     rejections: list[Rejection]  # the chains that it took the place of
+    scores: dict[str, float] = field(default_factory=dict)  # of its crop, at the steps that are scored
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,10 @@ class StepResult:
         return {"loss": means.pop("total"), **means}
 
     @property
+    def scores(self) -> dict[str, float]:
+        return mean_scores(example.scores for example in self.examples)
+
+    @property
     def computed(self) -> list[ExampleResult]:
         return [example for example in self.examples if example.terms]
 
@@ -53,6 +66,10 @@ class ChainResult:
     name: str
     scores: dict[str, float]
     skipped_because: str | None = None
+    length: int = 0
+    depth: int = 0  # all rows of its MSA
+    data_seconds: float = 0.0
+    model_seconds: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -62,8 +79,17 @@ class EvaluationResult:
     chains: list[ChainResult]
 
     @property
+    def scored(self) -> list[ChainResult]:
+        return [chain for chain in self.chains if chain.skipped_because is None]
+
+    @property
     def summary(self) -> dict[str, float]:
-        """The counts, and each score's unweighted mean."""
-        scored = [chain.scores for chain in self.chains if chain.skipped_because is None]
-        means = {key: fmean(scores[key] for scores in scored) if scored else math.nan for key in SCORES}
-        return {"sample_num": len(scored), "skipped": len(self.chains) - len(scored), **means}
+        """The counts, and each score's mean."""
+        counts = {"sample_num": len(self.scored), "skipped": len(self.chains) - len(self.scored)}
+        return counts | dict.fromkeys(ACCURACY, math.nan) | mean_scores(chain.scores for chain in self.scored)
+
+
+def structures_folder(split: str, step: int) -> str:
+    """Within the log folder, as HelixFold names it."""
+    kind, dash, rest = split.partition("-")
+    return f"{kind}_pdbs{dash}{rest}/{step}"

@@ -1,7 +1,6 @@
 """One training step: forward, backward, sum over BP, sum over DAP, clip, average over DP, update, EMA."""
 
 import functools
-import gc
 import itertools
 import math
 from collections.abc import Iterator
@@ -12,15 +11,18 @@ import paddle
 from ml_collections import ConfigDict
 from paddle import Tensor
 
+from alphafold_paddle.chemistry import atoms
 from alphafold_paddle.data.examples import Example, Rejection
 from alphafold_paddle.losses.labels import Labels
 from alphafold_paddle.losses.total import loss_terms
-from alphafold_paddle.model.alphafold import AlphaFold
+from alphafold_paddle.metrics.scores import backbone_scores
+from alphafold_paddle.model.alphafold import AlphaFold, Outputs
 from alphafold_paddle.model.context import Context
+from alphafold_paddle.model.inference import confidence_scores, for_confidence
 from alphafold_paddle.model.inputs import Inputs
 from alphafold_paddle.ops.plain import Ops
 from alphafold_paddle.randomness import Key
-from alphafold_paddle.training.causes import is_out_of_memory
+from alphafold_paddle.training.causes import if_it_fits
 from alphafold_paddle.training.flat import FlatParameters
 from alphafold_paddle.training.optimizer import Optimizer
 from alphafold_paddle.training.ranks import require_same_chain
@@ -29,6 +31,8 @@ from alphafold_paddle.training.stopwatch import Stopwatch
 from ppfleetx_ext import bp, dap, dp
 from ppfleetx_ext.layout import Layout
 from ppfleetx_ext.scg import Mesh
+
+_Numbers = tuple[dict[str, Tensor], dict[str, float]]
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class _Pending:
     num_recycle: int
     rejections: list[Rejection]
     terms: dict[str, Tensor]  # none if memory ran out
+    scores: dict[str, float]
     grad_norm: Tensor  # before clipping; when clipping follows averaging, of this rank's part alone
 
 
@@ -56,6 +61,7 @@ class Trainer:
         # Other ranks would be left waiting in the middle of the example.
         self.skips_too_large = skips_too_large and mesh.world.size == 1
         self.gradient = self.flat.gradient.buffer  # the last step's
+        self.score_every = 0  # steps between scores of the examples, which make the host wait for the device
 
     def step(self, step: int, examples: Iterator[Example], count: int, lr: float) -> StepResult:
         """Take this replica's `count` examples, and update the weights unless anything is not finite."""
@@ -84,9 +90,11 @@ class Trainer:
             elif index > 1:
                 self._earlier.add_(self.gradient)
             self.gradient.zero_()
-            terms = self._differentiate_if_it_fits(example, watch)
+            terms, scores = self._differentiate_if_it_fits(example, watch)
             grad_norm = self._clip() if self.clips_each else self.ops.l2_norm(self.gradient)
-            pending.append(_Pending(example.name, len(example.features) - 1, example.rejections, terms, grad_norm))
+            pending.append(
+                _Pending(example.name, len(example.features) - 1, example.rejections, terms, scores, grad_norm)
+            )
             watch.lap("gradsync")
         if count > 1:
             self.gradient.add_(self._earlier)
@@ -97,18 +105,15 @@ class Trainer:
         """The sum over the step's earlier examples. A batch of one never makes it."""
         return paddle.empty_like(self.gradient)
 
-    def _differentiate_if_it_fits(self, example: Example, watch: Stopwatch) -> dict[str, Tensor]:
-        try:
+    def _differentiate_if_it_fits(self, example: Example, watch: Stopwatch) -> _Numbers:
+        if not self.skips_too_large:
             return self._differentiate(example, watch)
-        except Exception as error:
-            if not (self.skips_too_large and is_out_of_memory(error)):
-                raise
-        gc.collect()  # the abandoned graph has cycles
-        self.gradient.zero_()
-        return {}
+        if (numbers := if_it_fits(lambda: self._differentiate(example, watch), self.mesh, "training")) is None:
+            self.gradient.zero_()
+        return numbers or ({}, {})
 
-    def _differentiate(self, example: Example, watch: Stopwatch) -> dict[str, Tensor]:
-        """The example's loss terms. Its gradient is added to `gradient`."""
+    def _differentiate(self, example: Example, watch: Stopwatch) -> _Numbers:
+        """The example's loss terms and scores. Its gradient is added to `gradient`."""
         require_same_chain(example.name, self.mesh)
         passes = [Inputs.from_features(features) for features in example.features]
         labels = Labels.from_arrays(example.labels, example.features[-1], example.dynamic.use_clamped_fape)
@@ -116,13 +121,15 @@ class Trainer:
 
         outputs = self.model(passes, self._context(example))
         terms = loss_terms(outputs, passes[-1], labels, self.model.config.model.heads)
+        is_scored = self.score_every and example.step % self.score_every == 0 and self.mesh.leads_replica
+        scores = _scores(example, outputs) if is_scored else {}
         del outputs  # so that the backward pass frees them as it goes
         watch.lap("forward")
 
         num_res = int(example.features[-1]["seq_length"])
         (terms["total"] * (math.sqrt(num_res) if self.train.loss_rescale_with_n_res else 1.0)).backward()
         watch.lap("backward")
-        return {name: term.detach() for name, term in terms.items()}
+        return {name: term.detach() for name, term in terms.items()}, scores
 
     def _context(self, example: Example) -> Context:
         settings = self.model.config.model.global_config
@@ -147,7 +154,9 @@ class Trainer:
         for example in pending:
             grad_norm, *values = paddle.stack([example.grad_norm, *example.terms.values()]).numpy().tolist()
             terms, finite = dict(zip(example.terms, values, strict=True)), math.isfinite(grad_norm + sum(values))
-            mine.append(ExampleResult(example.name, example.num_recycle, terms, finite, example.rejections))
+            mine.append(
+                ExampleResult(example.name, example.num_recycle, terms, finite, example.rejections, example.scores)
+            )
             norms += [grad_norm] if terms else []
         if not norms:
             return mine, math.nan
@@ -160,3 +169,16 @@ class Trainer:
                 results.append(replace(views[0], finite=all(view.finite for view in views)))
             leaders_norms.append(replica[0][1])
         return results, fmean(leaders_norms) if self.clips_each else leaders_norms[0]
+
+
+def _scores(example: Example, outputs: Outputs) -> dict[str, float]:
+    """Of the crop's backbone; none if too little of it is resolved, or the prediction is not finite."""
+    features, labels = example.features[-1], example.labels
+    predicted = outputs["structure_module/final_atom_positions"].numpy()[:, atoms.CA]
+    mask = labels["all_atom_mask"][:, atoms.CA] * features["atom37_atom_exists"][:, atoms.CA]
+    try:
+        scores = backbone_scores(predicted, labels["all_atom_positions"][:, atoms.CA], mask)
+    except ValueError:
+        return {}
+    confidence = confidence_scores(for_confidence(outputs), features)
+    return scores | {key: float(confidence[key].mean()) for key in ("plddt", "ptm") if key in confidence}

@@ -4,6 +4,7 @@ import functools
 import json
 from pathlib import Path
 
+import numpy as np
 from ml_collections import ConfigDict
 
 from alphafold_paddle.arrays import Arrays
@@ -28,12 +29,16 @@ def pdparams_layout(shapes: Shapes, fused: bool) -> FileLayout:
         *modules, leaf = path_of(name)
         prefix, owner = ".".join(["alphafold_iteration", *modules]), name.rpartition(".")[0]
         if fused and leaf in _QKV and not owner.endswith(_NEVER_FUSED):
-            trio = tuple(f"{owner}.{part}" for part in _QKV)
-            if len({tuple(shapes[member]) for member in trio}) == 1:
-                layout[f"{prefix}.qkv_w"] = Slot(trio, stacked=True, transpose=(0, 2, 3, 1))
+            slot = _fused_slot(owner)
+            if len({tuple(shapes[member]) for member in slot.names}) == 1:
+                layout[f"{prefix}.qkv_w"] = slot
                 continue
         layout[f"{prefix}.{_LEAVES.get(leaf, leaf)}"] = Slot((name,))
     return layout
+
+
+def _fused_slot(owner: str) -> Slot:
+    return Slot(tuple(f"{owner}.{part}" for part in _QKV), stacked=True, transpose=(0, 2, 3, 1))
 
 
 def to_unfused(values: Arrays) -> Arrays:
@@ -46,6 +51,35 @@ def from_unfused(path: Path, arrays: Arrays, shapes: Shapes) -> Arrays:
     return unpack_checked(path, arrays, pdparams_layout(shapes, fused=False), shapes)
 
 
+def from_pdparams(arrays: Arrays) -> Arrays:
+    """Under our names, fused or not, with no model to say what they are. A norm's weight is the one with one axis."""
+    values: Arrays = {}
+    for key, array in arrays.items():
+        if not key.startswith("alphafold_iteration."):
+            raise ValueError(f"{key!r} is no parameter of AlphaFold")
+        owner, _, leaf = key.removeprefix("alphafold_iteration.").rpartition(".")
+        if leaf == "qkv_w":
+            values |= _fused_slot(owner).unpack(array)
+            continue
+        is_norm = np.ndim(arrays.get(f"alphafold_iteration.{owner}.weight", 0)) == 1
+        ours = {"weight": "scale", "bias": "offset"} if is_norm else {"weight": "weights"}
+        values[f"{owner}.{ours.get(leaf, leaf)}"] = array
+    return values
+
+
+def with_all_heads(values: Arrays, error_bins: int = 64) -> Arrays:
+    """HelixFold expects all six heads, so those that a model lacks go in as zeros."""
+    c_s, c_z = (
+        values["evoformer.single_activations.weights"].shape[1],
+        len(values["distogram_head.half_logits.weights"]),
+    )
+    blank: Arrays = {}
+    for head, shape in (("experimentally_resolved", (c_s, 37)), ("predicted_aligned_error", (c_z, error_bins))):
+        blank[f"{head}_head.logits.weights"] = np.zeros(shape, np.float32)
+        blank[f"{head}_head.logits.bias"] = np.zeros(shape[1], np.float32)
+    return values | {name: value for name, value in blank.items() if name not in values}
+
+
 def read_pdparams(path: Path) -> WeightsFile:
     with reading(path, "the weights"):
         arrays = {
@@ -54,23 +88,36 @@ def read_pdparams(path: Path) -> WeightsFile:
             if not key.endswith("@@")  # Paddle's own notes
         }
     layout = functools.partial(pdparams_layout, fused=any(key.endswith(".qkv_w") for key in arrays))
-    record = read_record(path)
-    return WeightsFile(arrays, layout, record["outer_product_mean_position"] if record else None)
+    if (record := read_record(path)) is None:
+        return WeightsFile(arrays, layout, None)
+    return WeightsFile(
+        arrays, layout, record["outer_product_mean_position"], record["model_config"], record.get("step")
+    )
 
 
-def write_pdparams(path: Path, values: Arrays, config: ConfigDict, step: int | None = None) -> None:
-    """Write `values` with q, k and v fused, as HelixFold does by default, and the record beside them."""
-    record = {
-        "format_version": RECORD_VERSION,
-        "step": step,
-        "outer_product_mean_position": config[POSITION_KEY],
-        "model_config": config.to_dict(),
-    }
-    layout = pdparams_layout({name: value.shape for name, value in values.items()}, fused=True)
+def write_pdparams(
+    path: Path, values: Arrays, config: ConfigDict | None, step: int | None = None, fused: bool = True
+) -> None:
+    """With q, k and v fused by default, as in HelixFold. The record goes beside them if there is a `config`."""
+    values = (
+        with_all_heads(values, config.model.heads.predicted_aligned_error.num_bins)
+        if config
+        else with_all_heads(values)
+    )
+    layout = pdparams_layout({name: value.shape for name, value in values.items()}, fused)
     # Nested, so that a failure to write either leaves both earlier files as they were.
     with replacing(path, "the weights") as weights_file:
         write_pickle({key: slot.pack(values) for key, slot in layout.items()}, weights_file)
         weights_file.flush()
+        if config is None:
+            record_path(path).unlink(missing_ok=True)  # it would describe other weights
+            return
+        record = {
+            "format_version": RECORD_VERSION,
+            "step": step,
+            "outer_product_mean_position": config[POSITION_KEY],
+            "model_config": config.to_dict(),
+        }
         with replacing(record_path(path), "the weights' record") as record_file:
             record_file.write(json.dumps(record, indent=1).encode())
 

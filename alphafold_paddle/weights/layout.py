@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from alphafold_paddle.arrays import Array, Arrays
+from alphafold_paddle.config.tree import Tree
 from alphafold_paddle.errors import UserError, listing
 
 Shapes = Mapping[str, Sequence[int]]
@@ -52,6 +53,8 @@ class WeightsFile:
     arrays: Arrays  # by the file's own keys, in fp32
     layout: Callable[[Shapes], FileLayout]  # how this file would hold the parameters of the given shapes
     position: str | None  # the outer-product position that they were trained for, if known
+    config: Tree | None = None  # the model's, if the file records it
+    step: int | None = None
 
 
 def as_float32(key: str, array: object) -> Array:

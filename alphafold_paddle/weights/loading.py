@@ -11,7 +11,7 @@ from alphafold_paddle.config.model import same_network
 from alphafold_paddle.model.alphafold import OPTIONAL_HEADS, AlphaFold
 from alphafold_paddle.model.layers import initial_values
 from alphafold_paddle.weights.helixfold import write_pdparams
-from alphafold_paddle.weights.layout import unpack_checked
+from alphafold_paddle.weights.layout import WeightsFile, unpack_checked
 from alphafold_paddle.weights.reading import read_weights
 
 logger = logging.getLogger(__name__)
@@ -29,8 +29,12 @@ def initialize(model: AlphaFold, seed: int) -> None:
 def load_weights(
     model: AlphaFold, path: Path, seed: int = 0, *, ema: bool = False, skip_misshapen: bool = False
 ) -> None:
+    assign_file(model, path, read_weights(path, ema), seed, skip_misshapen)
+
+
+def assign_file(model: AlphaFold, path: Path, file: WeightsFile, seed: int = 0, skip_misshapen: bool = False) -> None:
     """The file must hold exactly the model's parameters, but for the optional heads, which are listed."""
-    file, parameters = read_weights(path, ema), dict(model.named_parameters())
+    parameters = dict(model.named_parameters())
     shapes = {name: parameter.shape for name, parameter in parameters.items()}
     layout, arrays = file.layout(shapes), dict(file.arrays)
     new: dict[str, Tensor] = {}
@@ -63,20 +67,9 @@ def load_weights(
 
 
 def save_weights(model: AlphaFold, path: Path, step: int | None = None, values: Arrays | None = None) -> None:
-    """Write a `.pdparams`. HelixFold expects all six heads, so those that the model lacks go in untrained.
-
-    `values` take the place of the model's parameters; with them, Paddle is not called, so any thread may save.
-    """
+    """Write a `.pdparams`. `values` take the place of the model's parameters; with them, any thread may save."""
     # Cloned, since `numpy` would copy the whole flat buffer behind each parameter.
-    values = dict(values or {name: p.detach().clone().numpy() for name, p in model.named_parameters()})
-    trunk, heads = model.config.model.embeddings_and_evoformer, model.config.model.heads
-    sizes = {
-        "experimentally_resolved": (trunk.seq_channel, 37),
-        "predicted_aligned_error": (trunk.pair_channel, heads.predicted_aligned_error.num_bins),
-    }
-    for head in (head for head in OPTIONAL_HEADS if head not in model.heads):
-        values[f"{head}_head.logits.weights"] = np.zeros(sizes[head], np.float32)
-        values[f"{head}_head.logits.bias"] = np.zeros(sizes[head][1], np.float32)
+    values = values or {name: p.detach().clone().numpy() for name, p in model.named_parameters()}
     write_pdparams(path, values, model.config, step)
 
 

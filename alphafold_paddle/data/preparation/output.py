@@ -1,7 +1,5 @@
 """The output folder's lists: the sets, the data config, and the report of what was left out."""
 
-import csv
-import io
 import json
 import logging
 import re
@@ -14,6 +12,7 @@ from alphafold_paddle.data.preparation.tasks import Remark
 from alphafold_paddle.errors import UserError, writing
 from alphafold_paddle.formats import prepared
 from alphafold_paddle.formats.files import replacing
+from alphafold_paddle.formats.tables import write_table
 
 logger = logging.getLogger(__name__)
 
@@ -70,12 +69,7 @@ class Output:
         self._write_facts({"split_rules": rules, "sets": files, "data_config": config})
 
     def write_report(self, remarks: list[Remark]) -> None:
-        writer = csv.writer(text := io.StringIO())
-        writer.writerow(("kind", "reason", "name", "detail", "count"))
-        for remark in remarks:  # a spreadsheet would run a name that looks like a formula
-            writer.writerow(f"'{cell}" if str(cell).startswith(tuple("=+-@\t\r")) else cell for cell in remark)
-        with replacing(self.report_file, "the report") as file:
-            file.write(text.getvalue().encode(errors="backslashreplace"))
+        write_table(self.report_file, ("kind", "reason", "name", "detail", "count"), remarks)
 
     def _keep_edited_config(self) -> None:
         if self.config_file.exists():

@@ -63,7 +63,7 @@ def find_origin(flags: Flags) -> Origin | None:
 def keep_global_batch(job: Job, origin: Origin, replicas: int) -> Job:
     """On another number of replicas, gradient merge makes up the difference if it can."""
     flags, saved = job.flags, origin.state["global_batch"]
-    if replicas * flags.local_batch == saved:
+    if replicas * flags.local_batch == saved or origin.state["progress"]["step"] < 0:  # or no batch has been drawn
         return job
     merge, rest = divmod(saved, replicas * flags.batch_size)
     if replicas != origin.state["replicas"] and not rest:

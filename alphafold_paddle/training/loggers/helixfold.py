@@ -1,9 +1,10 @@
 """Our numbers under HelixFold's names, which its users' scripts and dashboards look for."""
 
+import itertools
 import math
 from collections import Counter
 
-from alphafold_paddle.training.results import EvaluationResult, StepResult
+from alphafold_paddle.training.results import EvaluationResult, StepResult, mean_scores
 
 _UNTIMED_STEPS = 5  # the first steps start workers and warm caches, so HelixFold's means leave them out
 
@@ -22,15 +23,39 @@ _TERMS = {
     "violation_within_residue": _VIOLATIONS + "within_residues.per_atom_loss_sum",
     "loss": "loss",
 }
-_SCORES = {"lddt_ca": "LDDTa"}
+_SCORES = {"tm_score": "TM-score", "gdt_ts": "GDT-TS", "gdt_ha": "GDT-HA", "lddt": "LDDT", "lddt_ca": "LDDTa"}
+_GROUPS = {"seq": ("length", (0, 100, 400, 1400)), "depth": ("depth", (0, 100, 500, math.inf))}
 
 
 def named_terms(result: StepResult) -> dict[str, float]:
     return {_TERMS.get(name, f"{name}.loss"): value for name, value in result.terms.items()}
 
 
+def renamed(scores: dict[str, float]) -> dict[str, float]:
+    return {_SCORES.get(name, name): value for name, value in scores.items()}
+
+
 def named_scores(result: EvaluationResult) -> dict[str, float]:
-    return {_SCORES.get(name, name): value for name, value in result.summary.items()}
+    """With the five main scores again for each range of lengths and depths; an empty range reports 0."""
+    named, chains = renamed(result.summary), result.scored
+    for prefix, (size, edges) in _GROUPS.items():
+        for low, high in itertools.pairwise(edges):
+            members = [chain.scores for chain in chains if low <= getattr(chain, size) < high]
+            means = mean_scores(members)
+            named[f"{prefix}{low}_{high}-sample_num"] = len(members)
+            named |= {f"{prefix}{low}_{high}-{theirs}": means.get(ours, 0.0) for ours, theirs in _SCORES.items()}
+    count = max(len(chains), 1)
+    named["data_time"] = sum(chain.data_seconds for chain in chains) / count
+    named["train_time"] = sum(chain.model_seconds for chain in chains) / count
+    return named
+
+
+def csv_lines(result: EvaluationResult) -> list[str]:
+    """The sorted keys and their values, parted by spaces, after a marker that names the set."""
+    kind, dash, rest = result.split.partition("-")
+    marker, named = f"0-{kind.upper()}{dash}{rest}", named_scores(result)
+    keys = sorted(named)
+    return [" ".join([marker, *keys]), " ".join([marker, *(str(round(named[key], 5)) for key in keys)])]
 
 
 def costs(result: StepResult) -> dict[str, float]:

@@ -24,6 +24,7 @@ class MetricsFile(Logger):
             "split": "train",
             "step": result.step,
             **result.terms,
+            **result.scores,
             "grad_norm": result.grad_norm,
             "lr": result.lr,
             "num_recycle": examples[0].num_recycle,

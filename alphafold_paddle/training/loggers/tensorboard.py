@@ -12,7 +12,7 @@ from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.summary import scalar
 
 from alphafold_paddle.training.loggers.base import Logger
-from alphafold_paddle.training.loggers.helixfold import Means, costs, named_scores, named_terms
+from alphafold_paddle.training.loggers.helixfold import Means, costs, named_scores, named_terms, renamed
 from alphafold_paddle.training.results import EvaluationResult, StepResult
 
 logger = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class TensorBoard(Logger):
             values = {name: means[name] for name in means.sums}
             values |= {"avg_loss": means["loss"], "train_cost": means["batch_cost"], "lr": result.lr}
             values |= {"protein": size, "batch_size": size, "ips": size / means["batch_cost"]}
-            self._write("train", result.step, values)
+            self._write("train", result.step, values | renamed(result.scores))
 
     def evaluation(self, result: EvaluationResult) -> None:
         self._write(result.split, result.step, named_scores(result))

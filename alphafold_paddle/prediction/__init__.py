@@ -1,0 +1,1 @@
+"""`predict`: `targets` reads the inputs, `folding` runs the model, and `results` writes what it gives."""

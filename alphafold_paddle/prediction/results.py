@@ -1,0 +1,92 @@
+"""A target's folder: its models by rank, their confidence, and the MSA, so that `prepare --distill` can read it."""
+
+import importlib.util
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from alphafold_paddle.arrays import Array
+from alphafold_paddle.chemistry import atoms, residues
+from alphafold_paddle.errors import writing
+from alphafold_paddle.formats.feature_pickle import RawFeatures
+from alphafold_paddle.formats.files import replacing
+from alphafold_paddle.formats.pdb_writer import write_mmcif, write_pdb
+
+_CATEGORIES, _CATEGORY_STARTS = "DLMH", (50, 70, 90)  # AlphaFold DB's: disordered, low, medium, high
+
+
+@dataclass(frozen=True)
+class Model:
+    seed: int
+    num_recycle: int
+    positions: Array  # [N_res, 37, 3]
+    plddt: Array  # [N_res]
+    pae: Array | None  # [N_res, N_res], with the aligned-error head
+    max_pae: float | None
+    ptm: float | None
+
+    @property
+    def summary(self) -> dict[str, float | None]:
+        return {"seed": self.seed, "num_recycle": self.num_recycle, "plddt": float(self.plddt.mean()), "ptm": self.ptm}
+
+
+def can_draw() -> bool:
+    return importlib.util.find_spec("matplotlib") is not None
+
+
+def write_results(folder: Path, raw: RawFeatures, models: list[Model]) -> None:
+    """`models` come best first."""
+    with writing(folder, "to --out"):
+        for stale in folder.glob("ranked_[0-9]*"):  # of an earlier run, which may have had more seeds
+            stale.unlink()
+    for rank, model in enumerate(models):
+        structure = raw.aatype, raw.residue_index, model.positions, atoms.ATOM37_MASK[raw.aatype], model.plddt
+        write_pdb(folder / f"ranked_{rank}.pdb", *structure)
+        write_mmcif(folder / f"ranked_{rank}.cif", *structure)
+        confidence = {
+            "residueNumber": (raw.residue_index + 1).tolist(),
+            "confidenceScore": model.plddt.astype(float).round(2).tolist(),
+            "confidenceCategory": [_CATEGORIES[i] for i in np.searchsorted(_CATEGORY_STARTS, model.plddt, "right")],
+        }
+        _write_json(folder / f"ranked_{rank}_confidence.json", confidence | ({"ptm": model.ptm} if model.ptm else {}))
+        if model.pae is not None:
+            errors = model.pae.astype(float).round(1).tolist()
+            content = [{"predicted_aligned_error": errors, "max_predicted_aligned_error": model.max_pae}]
+            _write_json(folder / f"ranked_{rank}_pae.json", content)
+        if can_draw():
+            _draw(folder / f"ranked_{rank}.png", model)
+    _write_msa(folder / "msa.a3m", raw)
+    _write_json(folder / "ranking.json", {f"ranked_{rank}": model.summary for rank, model in enumerate(models)})
+
+
+def _write_json(path: Path, content: object) -> None:
+    with replacing(path, "the confidence") as file:
+        file.write(json.dumps(content, separators=(",", ":")).encode())
+
+
+def _write_msa(path: Path, raw: RawFeatures) -> None:
+    """Features keep only how many residues were inserted, so each is written as `x`."""
+    letters = np.frombuffer(f"{residues.LETTERS}X-".encode(), np.uint8)
+    with replacing(path, "the MSA") as file:
+        for index, (row, deletions) in enumerate(zip(raw.msa, raw.deletions.astype(int), strict=True)):
+            text = np.insert(letters[row], np.repeat(np.arange(len(row)), deletions), ord("x"))
+            file.write(b">%d\n%s\n" % (index, text.tobytes()))
+
+
+def _draw(path: Path, model: Model) -> None:
+    from matplotlib.figure import Figure
+
+    length, panels = len(model.plddt), 1 if model.pae is None else 2
+    figure = Figure(figsize=(5.5 * panels, 4.2), layout="constrained")
+    axes = figure.subplots(1, panels, squeeze=False)[0]
+    axes[0].plot(np.arange(1, length + 1), model.plddt)
+    axes[0].set(xlabel="Residue", ylabel="pLDDT", ylim=(0, 100), title=f"Mean pLDDT {model.plddt.mean():.1f}")
+    if model.pae is not None:
+        extent = (0.5, length + 0.5, length + 0.5, 0.5)
+        image = axes[1].imshow(model.pae, cmap="Greens_r", vmin=0, vmax=model.max_pae, extent=extent)
+        axes[1].set(xlabel="Scored residue", ylabel="Aligned residue", title=f"pTM {model.ptm:.2f}")
+        figure.colorbar(image, label="Expected position error (\N{ANGSTROM SIGN})")
+    with replacing(path, "the picture") as file:
+        figure.savefig(file, format="png", dpi=120)
