@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 from alphafold_paddle.errors import UserError
 
 if TYPE_CHECKING:
-    from alphafold_paddle.api import compute_losses, load_model, predict
+    from alphafold_paddle.api import compute_losses, load_model, predict, train
 
 __version__ = "0.1.0"
-__all__ = ["UserError", "compute_losses", "load_model", "predict"]
+__all__ = ["UserError", "compute_losses", "load_model", "predict", "train"]
 
 
 def __getattr__(name: str) -> Any:

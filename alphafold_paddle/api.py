@@ -1,9 +1,10 @@
-"""The Python interface: load a model, predict, and compute the losses. NumPy in and out, dropout off."""
+"""The Python interface: load a model, predict, compute the losses, and train. NumPy in and out."""
 
 import functools
 import logging
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +12,23 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from alphafold_paddle.arrays import Arrays
+from alphafold_paddle.cli import train as train_command
+from alphafold_paddle.cli.parsing import Parser
+from alphafold_paddle.cluster.place import take_place
 from alphafold_paddle.config.model import load_model_config
+from alphafold_paddle.data.dataset import own_source
+from alphafold_paddle.data.own import Chains
 from alphafold_paddle.data.torsions import TEMPLATE_ATOM_KEYS, template_torsion_features
 from alphafold_paddle.errors import UserError
 from alphafold_paddle.losses.labels import Labels
-from alphafold_paddle.losses.total import loss_terms
+from alphafold_paddle.losses.total import Term, loss_terms
 from alphafold_paddle.model.alphafold import AlphaFold
 from alphafold_paddle.model.inference import confidence_scores, infer
 from alphafold_paddle.model.inputs import Inputs
 from alphafold_paddle.ops.plain import Ops
 from alphafold_paddle.ops.select import select_ops
+from alphafold_paddle.training import loop
+from alphafold_paddle.training.job import read_job
 from alphafold_paddle.weights.loading import assign_file
 from alphafold_paddle.weights.reading import config_for, read_weights
 from ppfleetx_ext.layout import Layout
@@ -75,6 +83,32 @@ def compute_losses(
     outputs = infer(model, passes, _ops(kernels), Layout())
     terms = loss_terms(outputs, Inputs.from_features(passes[-1]), truth, model.config.model.heads)
     return {name: float(value.numpy()) for name, value in terms.items()}
+
+
+def train(
+    *,
+    dataset: Chains | None = None,
+    valid_dataset: Chains | None = None,
+    loss_terms: Mapping[str, tuple[float, Term]] | None = None,
+    **flags: Any,
+) -> AlphaFold:
+    """Run `train` with its flags as keywords, alone or under the launcher, and return the model.
+
+    A dataset is any sequence of dictionaries; see `data.own.OwnChain`. `loss_terms` maps a name to a weight and a
+    function of the outputs, the inputs and the labels, which returns a scalar tensor.
+    """
+    words = []
+    for name, value in flags.items():  # through the command's own parser, and so its checks
+        values = value if isinstance(value, list | tuple) else [] if isinstance(value, bool) else [value]
+        words += [] if value is None or value is False or value in ([], ()) else [f"--{name}", *map(str, values)]
+    # Workers would import the caller's program again, and need a dataset that can be pickled.
+    train_command.add_arguments(parser := Parser(prog="alphafold-paddle train"), num_workers=0)
+    args = parser.parse_args(words)
+    take_place(args.logging_level, args.distributed)
+    sets = {"train": dataset, "valid": valid_dataset}
+    own = {name: own_source(name, chains) for name, chains in sets.items() if chains is not None}
+    job = read_job(train_command.flags_of(args), own)
+    return loop.run(replace(job, loss_terms=loss_terms or {})).model
 
 
 def _ops(kernels: str) -> Ops:

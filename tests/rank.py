@@ -89,7 +89,7 @@ def by_parameter(trainer):
     from models import layout_of
 
     found = trainer.flat.unpack(trainer.gradient.numpy())
-    return {key: slot.pack(found) for key, slot in layout_of(trainer.model).items()}
+    return {key: slot.pack(found) for key, slot in layout_of(trainer.model).items() if found.keys() >= {*slot.names}}
 
 
 if __name__ == "__main__":

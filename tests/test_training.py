@@ -15,7 +15,8 @@ from alphafold_paddle.config.train import load_train_config
 from alphafold_paddle.formats.structure import Structure
 from alphafold_paddle.metrics.lddt import lddt_ca
 from alphafold_paddle.metrics.scores import ACCURACY
-from alphafold_paddle.training.optimizer import Optimizer, learning_rate
+from alphafold_paddle.training.optimizer import Optimizer
+from alphafold_paddle.training.schedules import learning_rate
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ _LEVELS = ("NOTSET", "DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
 def add_arguments(parser: argparse.ArgumentParser, **defaults: Any) -> None:
     """`defaults` take the place of those in `Flags`."""
     usual = {field.name: field.default for field in dataclasses.fields(Flags)}
-    parser.set_defaults(**usual | {"data_config": None, "set": [], "logging_level": "INFO"} | defaults)
+    parser.set_defaults(**usual | {"set": [], "logging_level": "INFO"} | defaults)
 
     what = parser.add_argument_group("what to train")
     add(what, "--data_config", "the data JSON", path, "JSON")
@@ -87,11 +87,15 @@ def add_arguments(parser: argparse.ArgumentParser, **defaults: Any) -> None:
     add(output, "--logging_level", "of the console", str.upper, choices=_LEVELS)
 
 
+def flags_of(args: argparse.Namespace) -> Flags:
+    return Flags(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Flags)})
+
+
 def run(args: argparse.Namespace) -> None:
     take_place(args.logging_level, args.distributed)
     if args.data_config is None:
         raise UserError("--data_config is required. To train without data of your own, run `alphafold-paddle demo`")
-    job = read_job(Flags(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Flags)}))
+    job = read_job(flags_of(args))
     if args.dap_comm_sync:
         logger.warning("--dap_comm_sync has no effect: DAP's exchanges are always synchronous for now")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 @dataclass(frozen=True, kw_only=True)
 class Flags:
-    data_config: Path
+    data_config: Path | None = None
     train_config: Path | None = None
     model_name: str = "initial"
     set: Sequence[str] = ()

@@ -15,6 +15,8 @@ from alphafold_paddle.errors import UserError, did_you_mean
 
 POSITION_KEY = "model.global_config.outer_product_mean_position"
 POSITIONS = ("origin", "middle", "first", "end")
+# The heads that come and go between the stages of training: a model has one only if its loss has a weight.
+OPTIONAL_HEADS = ("experimentally_resolved", "predicted_aligned_error")
 
 # DeepMind's files describe their TensorFlow pipeline with these; they set nothing.
 _DESCRIPTIVE = (("eval", "feat"), ("common", "template_features"), ("common", "unsupervised_features"))

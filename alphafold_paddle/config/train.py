@@ -1,5 +1,6 @@
 """The train config: HelixFold's train JSON, and the keys that we add."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,9 +9,14 @@ from ml_collections import ConfigDict
 
 from alphafold_paddle.config.tree import Tree, leaves, merge, read_json, require
 
-_PROBABILITIES = {"unclamped_fape_prob", "distill_prob"}
+DEFAULT_GROUP = "default"
+
+_CHOICES = {"recycling": ("uniform", "fixed"), "schedule": ("step", "cosine", "plateau")}
+_PROBABILITIES = {"unclamped_fape_prob", "distill_prob", "final_fraction", "factor"}
 _BELOW_ONE = {"optimizer.beta1", "optimizer.beta2", "ema.decay"}
-_POSITIVE = {"crop_size", "optimizer.epsilon", "optimizer.decay.gamma"}
+_POSITIVE = {"crop_size", "epsilon", "gamma", "patience"}
+_PATTERNS = {"freeze", "unfreeze", "targets", "match"}
+_FOR_A_GROUP = ("lr", "warmup_steps", "schedule", "decay", "cosine", "weight_decay", "grad_clip")
 
 
 def _defaults() -> Tree:
@@ -27,33 +33,95 @@ def _defaults() -> Tree:
         "optimizer": {
             "lr": 1e-3,
             "warmup_steps": 1000,
+            "schedule": "step",  # what follows the warm-up
             "decay": {"step_size": 0, "gamma": 1.0},  # a step size of 0: no decay
+            "cosine": {"steps": 0, "final_fraction": 0.0},
+            "plateau": {"metric": "valid/loss/min", "patience": 2, "factor": 0.5},
+            "weight_decay": 0.0,
             "beta1": 0.9,
             "beta2": 0.999,
             "epsilon": 1e-6,
             "grad_clip": 0.1,  # 0: no clipping
             "clip_per_example": False,
+            "groups": [],
         },
         "ema": {"decay": 0.999, "ramp": True},  # a decay of 0: no EMA
+        "freeze": [],
+        "unfreeze": [],
+        "lora": {"rank": 0, "scale": 1.0, "targets": ["evoformer.evoformer_iteration.*"]},  # a rank of 0: none
+        "loss_weights": [],
     }
 
 
 def load_train_config(path: Path | None, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
     """The defaults, then the JSON file if there is one, then dotted `overrides`; checked and locked."""
+    return build_train_config({} if path is None else read_json(path, "the train config"), str(path), overrides)
+
+
+def build_train_config(changes: Tree, source: str, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
     tree = _defaults()
-    if path is not None:
-        merge(tree, read_json(path, "the train config"), str(path))
+    merge(tree, changes, source)
     merge(tree, overrides or {}, "--set", "train.")
+    _check(tree, "train.")
+    config = ConfigDict(tree).lock()
+    for name, group in parameter_groups(config).items():
+        key = "train.optimizer" if name == DEFAULT_GROUP else f"the group {name}"
+        require(group.schedule != "cosine" or group.cosine.steps > 0, f"cosine.steps of {key}", 0, "above 0")
+    return config
+
+
+def parameter_groups(train: ConfigDict) -> dict[str, ConfigDict]:
+    """Each group's settings, with the optimizer's for those that it leaves out. The default group comes last.
+
+    `clips_alone` says that a group has a `grad_clip` of its own; the others are clipped as one.
+    """
+    groups = {}
+    for index, given in enumerate([*train.optimizer.groups, {"name": DEFAULT_GROUP, "match": ["*"]}]):
+        where = f"train.optimizer.groups[{index}]"
+        require(isinstance(given, dict), where, given, "a JSON object")
+        optimizer = train.optimizer.to_dict()
+        tree = {"name": "", "match": [], **{key: optimizer[key] for key in _FOR_A_GROUP}}
+        merge(tree, given, where)
+        _check(tree, f"{where}.")
+        is_new = re.fullmatch(r"\w+", tree["name"]) and tree["name"] not in groups
+        require(
+            bool(is_new and tree["match"]), where, given, "a group with a one-word `name` of its own, and a `match`"
+        )
+        groups[tree["name"]] = ConfigDict(tree | {"clips_alone": "grad_clip" in given})
+    return groups
+
+
+def loss_weight_stages(train: ConfigDict, heads: ConfigDict) -> list[tuple[int, ConfigDict]]:
+    """From which step on each version of the model config's `heads` holds, in order."""
+    stages = [(0, heads)]
+    for index, given in enumerate(train.loss_weights):
+        where, tree = f"train.loss_weights[{index}]", stages[-1][1].to_dict()
+        is_sound = (
+            isinstance(given, dict) and type(given.get("from_step")) is int and given["from_step"] >= stages[-1][0]
+        )
+        require(is_sound, where, given, "an object whose `from_step` is no earlier than the one before")
+        merge(tree, weights := {key: value for key, value in given.items() if key != "from_step"}, where)
+        for key, value in leaves(weights):
+            require(
+                "weight" in key.rpartition(".")[2] and value >= 0, f"{where}.{key}", value, "a weight of at least 0"
+            )
+        stages.append((given["from_step"], ConfigDict(tree)))
+    return stages
+
+
+def _check(tree: Tree, prefix: str) -> None:
     for key, value in leaves(tree):
-        if key == "recycling":
-            holds, rule = value in ("uniform", "fixed"), "uniform or fixed"
-        elif key in _PROBABILITIES:
+        name = key.rpartition(".")[2]
+        if name in _CHOICES:
+            holds, rule = value in _CHOICES[name], " or ".join(_CHOICES[name])
+        elif name in _PATTERNS:
+            holds, rule = all(isinstance(pattern, str) for pattern in value), "a list of patterns"
+        elif name in _PROBABILITIES:
             holds, rule = 0 <= value <= 1, "between 0 and 1"
         elif key in _BELOW_ONE:
             holds, rule = 0 <= value < 1, "at least 0 and below 1"
-        elif key in _POSITIVE:
+        elif name in _POSITIVE:
             holds, rule = value > 0, "above 0"
         else:
-            holds, rule = value >= 0, "at least 0"
-        require(holds, f"train.{key}", value, rule)
-    return ConfigDict(tree).lock()
+            holds, rule = isinstance(value, str | list) or value >= 0, "at least 0"
+        require(holds, prefix + key, value, rule)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from alphafold_paddle.config.data import ClusteredSet, DataConfig, Distillation, FolderSet, PreparedSet
+from alphafold_paddle.data.own import Chains, OwnChain
 from alphafold_paddle.errors import UserError, listing, reading
 from alphafold_paddle.formats import prepared
 from alphafold_paddle.formats.files import read_rows
@@ -30,6 +31,7 @@ class Entry(NamedTuple):
     structure: str
     chain_id: str | None  # None: the file's chain that fits the sequence best
     is_prepared: bool = False  # then both paths are its chain file
+    own: OwnChain | None = None  # then there are no paths
 
 
 @dataclass
@@ -118,6 +120,14 @@ def _without_collection() -> Iterator[None]:
 def _first_chains(clusters: list[list[Entry]], count: int) -> list[list[Entry]]:
     before = itertools.accumulate(map(len, clusters), initial=0)
     return [members[: count - n] for members, n in zip(clusters, before, strict=False) if n < count]
+
+
+def own_source(name: str, chains: Chains) -> Source:
+    """Each chain is a cluster of its own, named by its index."""
+    if len(chains) == 0:
+        raise UserError(f"the {name} dataset is empty")
+    entries = (Entry(f"{name}_{i}", "", f"item {i}", None, own=OwnChain(chains, i)) for i in range(len(chains)))
+    return Source(name, [[entry] for entry in entries])
 
 
 def _prepared_source(name: str, settings: PreparedSet, present: set[str]) -> Source:

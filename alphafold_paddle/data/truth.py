@@ -25,11 +25,15 @@ class LowConfidence(Exception):
 
 
 def read_inputs(entry: Entry) -> RawFeatures:
+    if entry.own:
+        return entry.own.inputs()
     return (prepared.read_inputs if entry.is_prepared else read_features)(Path(entry.features))
 
 
 def read_truth(entry: Entry, sequence: str, distillation: Distillation | None = None) -> Truth:
-    if entry.is_prepared:
+    if entry.own:
+        truth = entry.own.truth(len(sequence))
+    elif entry.is_prepared:
         truth = prepared.read_labels(Path(entry.structure))
     else:
         truth = find_truth(Structure(Path(entry.structure)), entry, sequence, predicted=distillation is not None)

@@ -52,9 +52,9 @@ def read_features(path: Path) -> RawFeatures:
 
 def parse_features(content: Mapping[str, Any]) -> RawFeatures:
     """Check the contents of a features pickle; a ValueError names the array that is wrong."""
-    aatype = _array(content, "aatype", None, residues.NUM_TYPES).argmax(-1).astype(np.int32)
+    aatype = checked_array(content, "aatype", None, residues.NUM_TYPES).argmax(-1).astype(np.int32)
     num_res = len(aatype)
-    msa = _array(content, "msa", None, num_res)
+    msa = checked_array(content, "msa", None, num_res)
     require_at_most(num_res, MAX_RESIDUES, "residues")
     require_at_most(len(msa), MAX_MSA_ROWS, "MSA rows")
     if msa.size == 0:
@@ -64,13 +64,13 @@ def parse_features(content: Mapping[str, Any]) -> RawFeatures:
     deletions = "deletion_matrix" if "deletion_matrix" in content else "deletion_matrix_int"
     breaks = np.zeros(num_res)
     if "between_segment_residues" in content:
-        breaks = _array(content, "between_segment_residues", num_res)
+        breaks = checked_array(content, "between_segment_residues", num_res)
     return RawFeatures(
         aatype=aatype,
-        residue_index=_array(content, "residue_index", num_res).astype(np.int32),
+        residue_index=checked_array(content, "residue_index", num_res).astype(np.int32),
         chain_break=np.clip(breaks, 0, 1).astype(np.float32),
         msa=residues.FROM_HHBLITS[msa.astype(np.uint8)],
-        deletions=_array(content, deletions, *msa.shape),
+        deletions=checked_array(content, deletions, *msa.shape),
         templates=_templates(content, num_res),
     )
 
@@ -78,18 +78,18 @@ def parse_features(content: Mapping[str, Any]) -> RawFeatures:
 def _templates(content: Mapping[str, Any], num_res: int) -> Templates:
     if np.size(content.get("template_aatype", ())) == 0:  # no hit: the arrays are absent or of shape (0,)
         return Templates.none(num_res)
-    aatype = _array(content, "template_aatype", None, num_res, len(residues.HHBLITS_LETTERS)).argmax(-1)
+    aatype = checked_array(content, "template_aatype", None, num_res, len(residues.HHBLITS_LETTERS)).argmax(-1)
     count = len(aatype)
     mask = "template_all_atom_mask" if "template_all_atom_mask" in content else "template_all_atom_masks"
     return Templates(
         aatype=residues.FROM_HHBLITS[aatype],
-        positions=_array(content, "template_all_atom_positions", count, num_res, 37, 3),
-        mask=_array(content, mask, count, num_res, 37),
+        positions=checked_array(content, "template_all_atom_positions", count, num_res, 37, 3),
+        mask=checked_array(content, mask, count, num_res, 37),
         sum_probs=np.asarray(content.get("template_sum_probs", np.zeros(count)), float).reshape(count, 1),
     )
 
 
-def _array(content: Mapping[str, Any], key: str, *shape: int | None) -> Array:
+def checked_array(content: Mapping[str, Any], key: str, *shape: int | None) -> Array:
     """The finite numeric array `key`, of `shape`; None stands for any length."""
     if key not in content:
         raise ValueError(f"it has no {key!r}")

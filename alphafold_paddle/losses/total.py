@@ -1,16 +1,46 @@
 """The training loss: every term, unweighted, and their weighted sum (equation 7)."""
 
+import math
+from collections.abc import Callable, Mapping
+
 import paddle
 from ml_collections import ConfigDict
 from paddle import Tensor
 
+from alphafold_paddle.config.train import loss_weight_stages
+from alphafold_paddle.errors import UserError
 from alphafold_paddle.geometry.frames import Frames
 from alphafold_paddle.losses import fape, torsions
 from alphafold_paddle.losses.heads import HEAD_LOSSES
 from alphafold_paddle.losses.labels import Labels
 from alphafold_paddle.losses.violations import violation_terms
+from alphafold_paddle.metrics.scores import ACCURACY
 from alphafold_paddle.model.alphafold import Outputs
 from alphafold_paddle.model.inputs import Inputs
+
+_RESERVED = {"split", "step", "loss", "grad_norm", "lr", "num_recycle", "examples", "plddt", "ptm", *ACCURACY}
+
+Term = Callable[[Outputs, Inputs, Labels], Tensor]
+
+
+class Loss:
+    """A run's loss: its weights at each step, and any terms of the user's own."""
+
+    def __init__(self, train: ConfigDict, heads: ConfigDict) -> None:
+        self.stages = loss_weight_stages(train, heads)
+        self.extra_terms: Mapping[str, tuple[float, Term]] = {}  # with their weights
+
+    def __call__(self, step: int, outputs: Outputs, inputs: Inputs, labels: Labels) -> dict[str, Tensor]:
+        heads = next(heads for first, heads in reversed(self.stages) if first <= step)
+        terms = loss_terms(outputs, inputs, labels, heads)
+        for name, (weight, term) in self.extra_terms.items():
+            if name in terms or name in _RESERVED:
+                raise UserError(f"the loss term {name!r} has a name that the log uses already")
+            if not isinstance(value := term(outputs, inputs, labels), Tensor) or math.prod(value.shape) != 1:
+                raise UserError(f"the loss term {name!r} must return a tensor of one number")
+            terms[name] = value.reshape([]).astype("float32")
+            terms["total"] = terms["total"] + weight * terms[name]
+        return terms
 
 
 def loss_terms(outputs: Outputs, inputs: Inputs, labels: Labels, heads: ConfigDict) -> dict[str, Tensor]:

@@ -6,6 +6,7 @@ import paddle
 from ml_collections import ConfigDict
 from paddle import Tensor
 
+from alphafold_paddle.config.model import OPTIONAL_HEADS
 from alphafold_paddle.model.context import Context
 from alphafold_paddle.model.heads import DistogramHead, LinearHead, PredictedLDDTHead
 from alphafold_paddle.model.inputs import Inputs, Recycled
@@ -15,8 +16,6 @@ from alphafold_paddle.model.trunk import Trunk
 
 Outputs = dict[str, Tensor]
 
-# The heads that come and go between the stages of training: a model has one only if its loss has a weight.
-OPTIONAL_HEADS = ("experimentally_resolved", "predicted_aligned_error")
 _READS = {
     "distogram": "pair",
     "masked_msa": "msa",

@@ -3,12 +3,13 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import paddle
 from paddle import Tensor
 
 from alphafold_paddle.ops.plain import Ops
-from alphafold_paddle.ops.recompute import Function, recompute
+from alphafold_paddle.ops.recompute import recompute
 from alphafold_paddle.randomness import Key
 from ppfleetx_ext.layout import Layout
 
@@ -18,6 +19,11 @@ def pad_axis(x: Tensor, axis: int, length: int) -> Tensor:
     shape = list(x.shape)
     shape[axis] = length - shape[axis]
     return paddle.concat([x, paddle.zeros(shape, x.dtype)], axis) if shape[axis] else x
+
+
+def _wanting_gradient(x: Tensor) -> Tensor:
+    (leaf := x.detach()).stop_gradient = False
+    return leaf
 
 
 @dataclass(frozen=True)
@@ -60,7 +66,15 @@ class Context:
 
     # Memory
 
-    def block(self, function: Function, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def block(self, layer: paddle.nn.Layer, *inputs: Tensor, **constants: Any) -> tuple[Tensor, ...]:
+        """Where gradients begin, after frozen layers, all of a block's inputs are made to want them.
+
+        Otherwise it would not be recomputed, and under BP one branch's rank might skip the backward exchange.
+        """
+        follows_frozen = paddle.is_grad_enabled() and any(x.stop_gradient for x in inputs)
+        if follows_frozen and not all(x.stop_gradient for x in (*inputs, *layer.parameters())):
+            inputs = tuple(_wanting_gradient(x) if x.stop_gradient else x for x in inputs)
+        function = functools.partial(layer, **constants, ctx=self)
         return recompute(function, *inputs) if self.recompute else function(*inputs)
 
     def chunked(self, function: Callable[..., Tensor], *inputs: Tensor, size: int = 0) -> Tensor:

@@ -1,6 +1,5 @@
 """The Evoformer (Algorithm 6), and the extra-MSA stack (Algorithm 18), which differs in one layer."""
 
-import functools
 from collections.abc import Iterable
 
 from ml_collections import ConfigDict
@@ -79,6 +78,5 @@ def run_stack(
     blocks: Iterable[Layer], msa: Tensor, pair: Tensor, msa_mask: GridMask, pair_mask: GridMask, ctx: Context
 ) -> tuple[Tensor, Tensor]:
     for index, block in enumerate(blocks):
-        run = functools.partial(block, msa_mask=msa_mask, pair_mask=pair_mask, ctx=ctx.at(index))
-        msa, pair = ctx.block(run, msa, pair)
+        msa, pair = ctx.at(index).block(block, msa, pair, msa_mask=msa_mask, pair_mask=pair_mask)
     return msa, pair

@@ -1,7 +1,5 @@
 """Templates: their pair stack and pointwise attention (Algorithms 16 and 17), and their rows in the MSA."""
 
-import functools
-
 import paddle
 import paddle.nn.functional as F
 from ml_collections import ConfigDict
@@ -72,7 +70,7 @@ class SingleTemplateEmbedding(Module):
         """[n_res, N_res, 88] to [n_res, N_res, c_t]."""
         pair = self.embedding2d(features, ctx.ops)
         for index, block in enumerate(self.template_pair_stack):
-            (pair,) = ctx.block(functools.partial(block, mask=mask, ctx=ctx.at(index)), pair)
+            (pair,) = ctx.at(index).block(block, pair, mask=mask)
         return self.output_layer_norm(pair, ctx.ops)
 
 

@@ -12,8 +12,8 @@ from alphafold_paddle.training.causes import memory_advice
 from alphafold_paddle.training.checkpoints.resume import refuse_another_run
 from alphafold_paddle.training.evaluation import Evaluator
 from alphafold_paddle.training.loggers import open_loggers
-from alphafold_paddle.training.optimizer import learning_rate
 from alphafold_paddle.training.ranks import on_first_rank
+from alphafold_paddle.training.schedules import next_rates
 from alphafold_paddle.training.startup import Start
 
 logger = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ def dry_run(begun: Start) -> None:
 
     with open_loggers(job.flags, trainer.mesh, steps=None) as log:
         with closing(Batches(job, trainer).load([step])) as examples:
-            lr = learning_rate(job.train.optimizer, step + progress.schedule_offset)
+            lr = next_rates(job.train, progress)
             log.step(result := trainer.step(step, examples, job.flags.local_batch, lr))
         if result.too_large:
             raise UserError(f"memory ran out for {listing(result.too_large)}: {memory_advice(job)}")

@@ -49,7 +49,7 @@ class Evaluator:
     def __call__(self, step: int) -> Iterator[EvaluationResult]:
         yield from self._all_sets(step, "")
         if self.trainer.optimizer.average is not None:
-            with self.trainer.optimizer.averaged_weights():
+            with self.trainer.averaged_weights():
                 yield from self._all_sets(step, "-ema")
 
     def _all_sets(self, step: int, weights: str) -> Iterator[EvaluationResult]:

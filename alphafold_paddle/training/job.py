@@ -3,21 +3,24 @@
 import logging
 import os
 import shutil
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from ml_collections import ConfigDict
 
 from alphafold_paddle.config.data import load_data_config
 from alphafold_paddle.config.flags import Flags
-from alphafold_paddle.config.model import POSITION_KEY, load_model_config
-from alphafold_paddle.config.train import load_train_config
+from alphafold_paddle.config.model import OPTIONAL_HEADS, POSITION_KEY, load_model_config
+from alphafold_paddle.config.train import load_train_config, loss_weight_stages
 from alphafold_paddle.config.tree import parse_overrides
-from alphafold_paddle.data.dataset import Dataset, open_dataset
+from alphafold_paddle.data.dataset import Dataset, Source, open_dataset
 from alphafold_paddle.errors import UserError, listing
 from alphafold_paddle.metrics.programs import Scorers
 from alphafold_paddle.training.checkpoints.upload import Remote
 from alphafold_paddle.training.results import SCORES
+from alphafold_paddle.training.schedules import plateau_metric
 
 logger = logging.getLogger(__name__)
 
@@ -33,10 +36,14 @@ class Job:
     max_eval_size: int  # longer chains are not evaluated
     remote: Remote | None = None  # where saves are uploaded
     scorers: Scorers = field(default_factory=Scorers)
+    loss_terms: Mapping[str, Any] = field(default_factory=dict)  # the user's own: see `losses.total.Loss`
 
 
-def read_job(flags: Flags) -> Job:
-    """Read everything that the flags name. All that is wrong with it is reported together."""
+def read_job(flags: Flags, own: Mapping[str, Source] | None = None) -> Job:
+    """Read everything that the flags name. All that is wrong with it is reported together.
+
+    `own` sets, `train` or `valid`, take the place of the data config's.
+    """
     problems = _Problems()
     model_overrides: dict = {}
     train_overrides: dict = {}
@@ -47,7 +54,7 @@ def read_job(flags: Flags) -> Job:
     with problems:
         train = load_train_config(flags.train_config, train_overrides)
     with problems:
-        dataset = _read_dataset(flags)
+        dataset = _read_dataset(flags, own or {})
     with problems:
         max_eval_size = _max_eval_size()
     with problems:
@@ -55,7 +62,8 @@ def read_job(flags: Flags) -> Job:
     with problems:
         remote = Remote.from_environment() if flags.paddlecloud else None
     problems.report()
-    _check_metric(flags, dataset, has_ema=train.ema.decay > 0)
+    _check_metrics(flags, dataset, train)
+    _check_loss_weights(train, config.model.heads)
 
     if flags.bp_degree == 2 and config[POSITION_KEY] != "end":
         logger.warning(
@@ -69,15 +77,18 @@ def read_job(flags: Flags) -> Job:
     return Job(flags, config, train, dataset, max_eval_size, remote, _scorers(flags))
 
 
-def _read_dataset(flags: Flags) -> Dataset:
-    config = load_data_config(flags.data_config)
-    if flags.only_test:
-        if not (config.valid or config.test):
-            raise UserError(f"--only_test: {flags.data_config} has neither a 'valid' nor a 'test' set")
-        config = replace(config, train=None, distill=None)
-    elif config.train is None:
-        raise UserError(f"{flags.data_config} has no 'train' set")
-    return open_dataset(config, flags.max_samples)
+def _read_dataset(flags: Flags, own: Mapping[str, Source]) -> Dataset:
+    dataset, origin = Dataset(None, None, None, {}), flags.data_config or "the dataset"
+    if flags.data_config is not None:
+        config = load_data_config(flags.data_config)
+        unread = dict.fromkeys([*own, *(("train", "distill") if flags.only_test else ())])
+        dataset = open_dataset(replace(config, **unread), flags.max_samples)  # type: ignore[arg-type]
+    dataset = replace(dataset, train=own.get("train", dataset.train), valid=own.get("valid", dataset.valid))
+    if flags.only_test and not (dataset.valid or dataset.test):
+        raise UserError(f"--only_test: {origin} has neither a 'valid' nor a 'test' set")
+    if not flags.only_test and dataset.train is None:
+        raise UserError(f"{origin} has no 'train' set")
+    return dataset
 
 
 def _check_starting_point(flags: Flags) -> None:
@@ -90,18 +101,29 @@ def _check_starting_point(flags: Flags) -> None:
         raise UserError("--reset needs --resume PATH: with the newest checkpoint, each restart would reset again")
 
 
-def _check_metric(flags: Flags, dataset: Dataset, has_ema: bool) -> None:
-    if flags.keep_best is None:
-        return
-    splits = [*dataset.evaluated(""), *(dataset.evaluated("-ema") if has_ema else ())]
+def _check_metrics(flags: Flags, dataset: Dataset, train: ConfigDict) -> None:
+    splits = [*dataset.evaluated(""), *(dataset.evaluated("-ema") if train.ema.decay else ())]
     known = [f"{split}/{key}/{goal}" for split in splits for key in SCORES for goal in ("max", "min")]
-    if not (known and flags.eval_step and flags.save_step):
-        raise UserError("--keep_best needs a validation or test set, and evaluation and saving turned on")
-    if flags.keep_best not in known:
-        raise UserError(
-            f"--keep_best {flags.keep_best} must be SPLIT/KEY/GOAL, where the split is one of {listing(splits)}; "
-            f"the key one of {listing(SCORES, 20)}; and the goal min or max"
-        )
+    if flags.keep_best is not None and not flags.save_step:
+        raise UserError("--keep_best needs saving turned on")
+    for name, metric in (("--keep_best", flags.keep_best), ("train.optimizer.plateau.metric", plateau_metric(train))):
+        if metric is not None and not (known and flags.eval_step):
+            raise UserError(f"{name} needs a validation or test set, and evaluation turned on")
+        if metric is not None and metric not in known:
+            raise UserError(
+                f"{name} is {metric}, but must be SPLIT/KEY/GOAL, where the split is one of {listing(splits)}; "
+                f"the key one of {listing(SCORES, 20)}; and the goal min or max"
+            )
+
+
+def _check_loss_weights(train: ConfigDict, heads: ConfigDict) -> None:
+    for _, later in loss_weight_stages(train, heads):
+        for name in OPTIONAL_HEADS:
+            if later[name].weight > 0 and not heads[name].weight:
+                raise UserError(
+                    f"train.loss_weights turns on {name}, a head that the model lacks. Give it a weight in the "
+                    "model config, and set that to 0 from step 0"
+                )
 
 
 def _scorers(flags: Flags) -> Scorers:

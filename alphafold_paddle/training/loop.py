@@ -16,10 +16,10 @@ from alphafold_paddle.training.evaluation import Evaluator
 from alphafold_paddle.training.faults import FaultCounter
 from alphafold_paddle.training.job import Job
 from alphafold_paddle.training.loggers import Logger, open_loggers
-from alphafold_paddle.training.optimizer import learning_rate
 from alphafold_paddle.training.ranks import require_same_weights
 from alphafold_paddle.training.record import write_status
 from alphafold_paddle.training.replay import save_for_replay
+from alphafold_paddle.training.schedules import next_rates, plateau_metric
 from alphafold_paddle.training.startup import Start, prepare_folders, started
 from alphafold_paddle.training.step import Trainer
 from alphafold_paddle.training.stopping import StopRequests
@@ -115,7 +115,7 @@ class _Loop:
 
     def _step(self, step: int, examples: Iterator[Example], log: Logger) -> None:
         flags, trainer, progress = self.flags, self.trainer, self.progress
-        lr = learning_rate(self.job.train.optimizer, step + progress.schedule_offset)
+        lr = next_rates(self.job.train, progress)
         result = trainer.step(step, self._unless_stopped(examples), flags.local_batch, lr)
         progress.step = step
         log.step(result)
@@ -140,10 +140,12 @@ class _Loop:
             yield example
 
     def _evaluate(self, log: Logger) -> None:
+        train = self.job.train
         for result in self.evaluator(self.progress.step):
             log.evaluation(result)
             if self.progress.step >= 0:  # the state before step 0 has no checkpoint's name
                 self.progress.note_evaluation(result, self.flags.keep_best)
+                self.progress.note_plateau(result, plateau_metric(train), train.optimizer.plateau.patience)
         if self.flags.save_step and self.progress.best_step == self.progress.step:
             self.saver.save(self.progress)
 

@@ -17,13 +17,35 @@ class Progress:
     best_metric: str | None = None
     best_step: int | None = None
     best_score: float | None = None
+    plateau_cuts: int = 0
+    plateau_best: float | None = None  # negated if lower is better
+    plateau_waited: int = 0  # evaluations since it was reached, or since the last cut
+    plateau_step: int = -1  # of the last that was counted, which a resumed run takes again
 
     def note_evaluation(self, result: EvaluationResult, metric: str | None) -> None:
-        """`metric` is `split/key/min` or `split/key/max`."""
-        if metric is None:
+        if (merit := _merit(result, metric)) is not None and metric:
+            sign = _sign(metric)
+            if self.best_score is None or merit > sign * self.best_score:
+                self.best_metric, self.best_step, self.best_score = metric, result.step, sign * merit
+
+    def note_plateau(self, result: EvaluationResult, metric: str | None, patience: int) -> None:
+        if (merit := _merit(result, metric)) is None or result.step <= self.plateau_step:
             return
-        split, key, goal = metric.rsplit("/", 2)
-        if result.split == split and math.isfinite(score := result.summary.get(key, math.nan)):
-            sign = 1 if goal == "max" else -1
-            if self.best_score is None or sign * score > sign * self.best_score:
-                self.best_metric, self.best_step, self.best_score = metric, result.step, score
+        self.plateau_step, self.plateau_waited = result.step, self.plateau_waited + 1
+        if self.plateau_best is None or merit > self.plateau_best:
+            self.plateau_best, self.plateau_waited = merit, 0
+        elif self.plateau_waited >= patience:
+            self.plateau_cuts, self.plateau_waited = self.plateau_cuts + 1, 0
+
+
+def _sign(metric: str) -> int:
+    return 1 if metric.endswith("/max") else -1
+
+
+def _merit(result: EvaluationResult, metric: str | None) -> float | None:
+    """Higher is better. `metric` is `split/key/min` or `split/key/max`; None if `result` has no such score."""
+    if metric is None:
+        return None
+    split, key, _ = metric.rsplit("/", 2)
+    score = result.summary.get(key, math.nan) if result.split == split else math.nan
+    return _sign(metric) * score if math.isfinite(score) else None

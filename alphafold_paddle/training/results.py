@@ -35,6 +35,7 @@ class StepResult:
     lr: float
     skipped: bool
     seconds: dict[str, float]  # this rank's, by phase
+    group_rates: dict[str, float] = field(default_factory=dict)  # `lr` is the default group's
 
     @property
     def terms(self) -> dict[str, float]:
@@ -43,6 +44,10 @@ class StepResult:
             return {"loss": math.nan}
         means = {name: sum(e.terms[name] for e in examples) / len(examples) for name in examples[0].terms}
         return {"loss": means.pop("total"), **means}
+
+    @property
+    def rates(self) -> dict[str, float]:
+        return {"lr": self.lr} | {f"lr_{name}": rate for name, rate in self.group_rates.items()}
 
     @property
     def scores(self) -> dict[str, float]:

@@ -86,6 +86,7 @@ def _start(job: Job, mesh: Mesh) -> Start:
         seed = flags.seed if "step" in flags.reset and flags.seed is not None else origin.seed
     # Which example finds too little memory depends on the machine, and not on the seed.
     trainer = Trainer(model, job.train, ops, mesh, seed, skips_too_large=not flags.deterministic)
+    trainer.loss.extra_terms = job.loss_terms
     progress = restore(job, trainer, origin) if origin else Progress(step=flags.start_step - 1)
     return Start(job, trainer, progress, origin)
 
@@ -155,6 +156,9 @@ def _summary(begun: Start, device: str) -> list[str]:
     ]
     if job.dataset.distill:
         lines[-1] += f"; {job.train.distill_prob:.0%} distillation"
+    if trainer.trainables.outside:
+        trained, adapted = sum(map(math.prod, trainer.flat.shapes.values())), len(trainer.trainables.adapters)
+        lines.append(f"Training {trained:,} parameters" + f", with LoRA on {adapted} projections" * bool(adapted))
     if flags.gradient_merge_k_steps > 1:
         lines.append("With gradient merge, the step flags count optimizer updates; HelixFold's count batches")
     return lines

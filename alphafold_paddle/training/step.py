@@ -3,7 +3,8 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from statistics import fmean
 
@@ -12,9 +13,10 @@ from ml_collections import ConfigDict
 from paddle import Tensor
 
 from alphafold_paddle.chemistry import atoms
+from alphafold_paddle.config.train import DEFAULT_GROUP
 from alphafold_paddle.data.examples import Example, Rejection
 from alphafold_paddle.losses.labels import Labels
-from alphafold_paddle.losses.total import loss_terms
+from alphafold_paddle.losses.total import Loss
 from alphafold_paddle.metrics.scores import backbone_scores
 from alphafold_paddle.model.alphafold import AlphaFold, Outputs
 from alphafold_paddle.model.context import Context
@@ -23,11 +25,11 @@ from alphafold_paddle.model.inputs import Inputs
 from alphafold_paddle.ops.plain import Ops
 from alphafold_paddle.randomness import Key
 from alphafold_paddle.training.causes import if_it_fits
-from alphafold_paddle.training.flat import FlatParameters
 from alphafold_paddle.training.optimizer import Optimizer
 from alphafold_paddle.training.ranks import require_same_chain
 from alphafold_paddle.training.results import ExampleResult, StepResult
 from alphafold_paddle.training.stopwatch import Stopwatch
+from alphafold_paddle.training.trainables import Trainables
 from ppfleetx_ext import bp, dap, dp
 from ppfleetx_ext.layout import Layout
 from ppfleetx_ext.scg import Mesh
@@ -54,18 +56,20 @@ class Trainer:
         self, model: AlphaFold, train: ConfigDict, ops: Ops, mesh: Mesh, seed: int, skips_too_large: bool = True
     ) -> None:
         self.model, self.train, self.ops, self.mesh, self.seed = model, train, ops, mesh, seed
-        self.flat = FlatParameters(model)
+        self.trainables = Trainables(model, train, seed)
+        self.flat = self.trainables.flat
         dp.param_sync(self.flat.values, mesh.world)
-        self.optimizer = Optimizer(self.flat.values, train, ops)
+        self.optimizer = Optimizer(self.flat.values, train, ops, self.flat.segments)
+        self.loss = Loss(train, model.config.model.heads)
         self.clips_each = train.optimizer.clip_per_example
         # Other ranks would be left waiting in the middle of the example.
         self.skips_too_large = skips_too_large and mesh.world.size == 1
         self.gradient = self.flat.gradient.buffer  # the last step's
         self.score_every = 0  # steps between scores of the examples, which make the host wait for the device
 
-    def step(self, step: int, examples: Iterator[Example], count: int, lr: float) -> StepResult:
+    def step(self, step: int, examples: Iterator[Example], count: int, lr: float | Mapping[str, float]) -> StepResult:
         """Take this replica's `count` examples, and update the weights unless anything is not finite."""
-        watch, limit = Stopwatch(), self.train.optimizer.grad_clip
+        watch = Stopwatch()
         pending = self._sum_gradients(itertools.islice(examples, count), count, watch)
         if not self.clips_each:
             self._sum_over_replica()
@@ -76,10 +80,22 @@ class Trainer:
 
         sound = computed > 0 and math.isfinite(grad_norm) and all(result.finite for result in results)
         if sound:
-            clipping = limit / grad_norm if not self.clips_each and 0 < limit < grad_norm else 1.0
+            clipping = 1.0 if self.clips_each else self.optimizer.clipping_scale(self.gradient, grad_norm)
             self.optimizer.update(self.gradient, clipping, lr)
+            self.trainables.after_change()
         watch.lap("update")
-        return StepResult(step, results, grad_norm, lr, not sound, watch.seconds)
+        rates = dict(lr) if isinstance(lr, Mapping) else {DEFAULT_GROUP: lr}
+        return StepResult(step, results, grad_norm, rates.pop(DEFAULT_GROUP), not sound, watch.seconds, rates)
+
+    @contextmanager
+    def averaged_weights(self) -> Iterator[None]:
+        """Within the block, the model computes with the moving average."""
+        try:
+            with self.optimizer.averaged_weights():
+                self.trainables.after_change()
+                yield
+        finally:
+            self.trainables.after_change()
 
     def _sum_gradients(self, examples: Iterator[Example], count: int, watch: Stopwatch) -> list[_Pending]:
         """Leave their sum in `gradient`. Each example's is alone there first, to be clipped, blamed or dropped."""
@@ -109,6 +125,7 @@ class Trainer:
         if not self.skips_too_large:
             return self._differentiate(example, watch)
         if (numbers := if_it_fits(lambda: self._differentiate(example, watch), self.mesh, "training")) is None:
+            self.trainables.after_backward()
             self.gradient.zero_()
         return numbers or ({}, {})
 
@@ -120,14 +137,16 @@ class Trainer:
         watch.lap("reader")
 
         outputs = self.model(passes, self._context(example))
-        terms = loss_terms(outputs, passes[-1], labels, self.model.config.model.heads)
+        terms = self.loss(example.step, outputs, passes[-1], labels)
         is_scored = self.score_every and example.step % self.score_every == 0 and self.mesh.leads_replica
         scores = _scores(example, outputs) if is_scored else {}
         del outputs  # so that the backward pass frees them as it goes
         watch.lap("forward")
 
         num_res = int(example.features[-1]["seq_length"])
-        (terms["total"] * (math.sqrt(num_res) if self.train.loss_rescale_with_n_res else 1.0)).backward()
+        if not terms["total"].stop_gradient:  # say only the templates' layers are trained, and this chain has none
+            (terms["total"] * (math.sqrt(num_res) if self.train.loss_rescale_with_n_res else 1.0)).backward()
+        self.trainables.after_backward()
         watch.lap("backward")
         return {name: term.detach() for name, term in terms.items()}, scores
 
@@ -143,10 +162,7 @@ class Trainer:
     def _clip(self) -> Tensor:
         """Complete and clip one example's gradient. Returns its norm before clipping."""
         self._sum_over_replica()
-        grad_norm = self.ops.l2_norm(self.gradient)
-        if limit := self.train.optimizer.grad_clip:
-            self.gradient.multiply_(limit / grad_norm.clip(min=limit))
-        return grad_norm
+        return self.optimizer.clip(self.gradient)
 
     def _share_results(self, pending: list[_Pending]) -> tuple[list[ExampleResult], float]:
         """The global batch's results and the gradient's norm: the same on every rank, so that all act alike."""

@@ -21,6 +21,7 @@ from alphafold_paddle.formats.files import sync
 
 FORMAT_VERSION = 1
 STATE_FILE = "state.json"
+LORA_FILES = {"weights": "lora", "ema": "lora_ema"}  # the factors that were merged into each
 
 
 class Damaged(UserError):

@@ -7,8 +7,8 @@ import numpy as np
 from paddle import Tensor
 
 from alphafold_paddle.arrays import Arrays
-from alphafold_paddle.config.model import same_network
-from alphafold_paddle.model.alphafold import OPTIONAL_HEADS, AlphaFold
+from alphafold_paddle.config.model import OPTIONAL_HEADS, same_network
+from alphafold_paddle.model.alphafold import AlphaFold
 from alphafold_paddle.model.layers import initial_values
 from alphafold_paddle.weights.helixfold import write_pdparams
 from alphafold_paddle.weights.layout import WeightsFile, unpack_checked

@@ -2,8 +2,10 @@
 
 block     one full-width Evoformer block, forward and backward, with dropout and no recompute
 step      a training step of model_1 with 4 blocks: two trunk passes, recompute, every loss but violations, Adam, EMA
-compare   alternate both with the peers' scripts, and print the ratios
+predict   the same model with its aligned-error head, in inference: two passes, in chunks
+compare   alternate block and step with the peers' scripts, and print the ratios
 data      making an example, opening a large index, and `prepare` on 100 to 1,000 chains
+score     TM-score and GDT of a 400-residue pair, beside the TMscore program
 """
 
 import argparse
@@ -17,13 +19,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from alphafold_paddle import runtime
-from utils.benchmark import data
+from utils.benchmark import data, scoring
 from utils.benchmark.compare import compare
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("mode", choices=("block", "step", "compare", "data"))
+    parser.add_argument("mode", choices=("block", "step", "predict", "compare", "data", "score"))
     parser.add_argument("--threads", type=int, default=2, help="the process is pinned to this many cores")
     parser.add_argument("--bf16", action="store_true", help="at O2")
     parser.add_argument("--kernels", choices=("fused", "plain"), default="fused")
@@ -32,7 +34,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--warmup", type=int, default=2)
     parser.add_argument("--reps", type=int, default=5)
     parser.add_argument("--by-op", action="store_true", help="also give each kernel's time beside its floor")
-    step = parser.add_argument_group("step")
+    step = parser.add_argument_group("step and predict")
     step.add_argument("--blocks", type=int, default=4)
     step.add_argument("--n-extra", type=int, default=128)
     step.add_argument("--n-templ", type=int, default=2)
@@ -77,8 +79,8 @@ def main() -> None:
     if args.mode == "compare":
         compare(args)
         return
-    if args.mode == "data":
-        print(json.dumps(data.measure()))
+    if args.mode in ("data", "score"):
+        print(json.dumps(data.measure() if args.mode == "data" else scoring.measure(args.n_res or 400, args.reps)))
         return
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: args.threads])
     runtime.start_paddle()
@@ -95,7 +97,7 @@ def main() -> None:
     else:
         sizes = {"n_seq": args.n_seq or 32, "n_res": args.n_res or 64}
         sizes |= {name: getattr(args, name) for name in ("blocks", "n_extra", "n_templ", "recycles")}
-        run = workloads.step(ops, **sizes)
+        run = (workloads.step if args.mode == "step" else workloads.predict)(ops, **sizes)
     result = measure(run, args.warmup, args.reps)
     if args.by_op:
         by_op.report(run, args.reps)

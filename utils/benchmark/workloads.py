@@ -1,4 +1,4 @@
-"""The two workloads, built of the product's own parts. Each is a function that runs once and returns its loss."""
+"""The workloads, built of the product's own parts. Each is a function that runs once and returns its loss."""
 
 import itertools
 import math
@@ -20,6 +20,7 @@ from alphafold_paddle.formats.feature_pickle import RawFeatures, Templates
 from alphafold_paddle.model.alphafold import AlphaFold
 from alphafold_paddle.model.context import Context, GridMask
 from alphafold_paddle.model.evoformer import EvoformerBlock
+from alphafold_paddle.model.inference import confidence_scores, for_confidence, infer_until_settled
 from alphafold_paddle.model.layers import initial_values
 from alphafold_paddle.ops.plain import Ops
 from alphafold_paddle.randomness import Key
@@ -36,7 +37,7 @@ def block(ops: Ops, n_seq: int, n_res: int) -> Callable[[], float]:
     parameters = dict(layer.named_parameters())
     for name, value in initial_values(parameters, seed=0, zero_init=False).items():
         parameters[name].set_value(value)
-    flat, steps = FlatParameters(layer), itertools.count()
+    flat, steps = FlatParameters(parameters), itertools.count()
 
     paddle.seed(0)
     shapes = [n_seq, n_res, trunk.msa_channel], [n_res, n_res, trunk.pair_channel]
@@ -63,23 +64,38 @@ def step(
     ops: Ops, n_seq: int, n_res: int, blocks: int, n_extra: int, n_templ: int, recycles: int
 ) -> Callable[[], float]:
     """The templates' rows come on top of `n_seq`. No row, residue or template is padding."""
-    config = load_model_config(
-        "model_1",
-        {
-            "model.embeddings_and_evoformer.evoformer_num_block": blocks,
-            "model.global_config.zero_init": False,
-            "model.heads.structure_module.structural_violation_loss_weight": 0,
-            "data.eval.max_msa_clusters": n_seq + n_templ,
-            "data.eval.max_templates": n_templ,
-            "data.common.max_extra_msa": n_extra,
-        },
-    )
-    model = AlphaFold(config)
-    initialize(model, seed=0)
-    train = load_train_config(None)
-    trainer, steps = Trainer(model, train, ops, Mesh(), seed=0), itertools.count()
-    example = _random_example(config, n_res, n_seq + n_extra, n_templ, recycles)
+    model = _model("model_1", n_seq, blocks, n_extra, n_templ)
+    trainer, steps = Trainer(model, load_train_config(None), ops, Mesh(), seed=0), itertools.count()
+    example = _random_example(model.config, n_res, n_seq + n_extra, n_templ, recycles)
     return lambda: trainer.step(next(steps), iter([example]), 1, lr=1e-4).terms["loss"]
+
+
+def predict(
+    ops: Ops, n_seq: int, n_res: int, blocks: int, n_extra: int, n_templ: int, recycles: int
+) -> Callable[[], float]:
+    """As the command runs the model. It returns pTM."""
+    model = _model("model_1_ptm", n_seq, blocks, n_extra, n_templ)
+    passes = _random_example(model.config, n_res, n_seq + n_extra, n_templ, recycles).features
+    ctx = Context(ops, chunk_size=model.config.model.global_config.subbatch_size)
+
+    def run() -> float:
+        outputs = for_confidence(infer_until_settled(model, ([features] for features in passes), ctx, 0)[0])
+        return float(confidence_scores(outputs, passes[-1])["ptm"])
+
+    return run
+
+
+def _model(preset: str, n_seq: int, blocks: int, n_extra: int, n_templ: int) -> AlphaFold:
+    overrides = {
+        "model.embeddings_and_evoformer.evoformer_num_block": blocks,
+        "model.global_config.zero_init": False,
+        "model.heads.structure_module.structural_violation_loss_weight": 0,
+        "data.eval.max_msa_clusters": n_seq + n_templ,
+        "data.eval.max_templates": n_templ,
+        "data.common.max_extra_msa": n_extra,
+    }
+    initialize(model := AlphaFold(load_model_config(preset, overrides)), seed=0)
+    return model
 
 
 def _random_example(config: ConfigDict, n_res: int, depth: int, n_templ: int, recycles: int) -> Example:

@@ -5,9 +5,13 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import paddle
+
+from alphafold_paddle.arrays import Arrays
 from alphafold_paddle.cluster.mailbox import RESTARTED
 from alphafold_paddle.config.flags import Flags
 from alphafold_paddle.config.model import POSITION_KEY, build_model_config, same_network
+from alphafold_paddle.config.train import build_train_config
 from alphafold_paddle.config.tree import Tree, leaves
 from alphafold_paddle.errors import UserError, listing
 from alphafold_paddle.training.checkpoints.shelf import Shelf
@@ -15,8 +19,9 @@ from alphafold_paddle.training.job import Job
 from alphafold_paddle.training.progress import Progress
 from alphafold_paddle.training.record import describe
 from alphafold_paddle.training.step import Trainer
-from alphafold_paddle.weights.checkpoint import read_tensors, verify
+from alphafold_paddle.weights.checkpoint import LORA_FILES, read_tensors, verify
 from alphafold_paddle.weights.helixfold import from_unfused
+from alphafold_paddle.weights.layout import Shapes
 
 logger = logging.getLogger(__name__)
 
@@ -78,13 +83,10 @@ def restore(job: Job, trainer: Trainer, origin: Origin) -> Progress:
     """Give the trainer the checkpoint's buffers, but for what `--reset` leaves out."""
     flags, optimizer, state = job.flags, trainer.optimizer, origin.state
     _compare_settings(job, trainer, origin)
-    wanted = ["weights"] if "optimizer" in flags.reset else ["weights", "adam_first", "adam_second"]
-    for name, buffer in optimizer.buffers.items():
-        if name in wanted or name == "ema":
-            source = name if f"{name}.safetensors" in state["files"] else "weights"  # an EMA that was off starts now
-            arrays = from_unfused(origin.path, read_tensors(origin.path, source), trainer.flat.shapes)
-            trainer.flat.fill(buffer, arrays)
+    _restore_weights(trainer, origin, keeps_adapters="optimizer" not in flags.reset)
     if "optimizer" not in flags.reset:
+        for name in ("adam_first", "adam_second"):
+            trainer.flat.fill(optimizer.buffers[name], _read_trained(origin, name, trainer.flat.shapes))
         optimizer.updates = state["updates"]
 
     progress = saved = Progress(**state["progress"])
@@ -93,9 +95,44 @@ def restore(job: Job, trainer: Trainer, origin: Origin) -> Progress:
     # The schedule stands where the checkpoint left it, or at its beginning.
     position = 0 if "schedule" in flags.reset else saved.step + 1 + saved.schedule_offset
     progress.schedule_offset = position - (progress.step + 1)
+    if "schedule" in flags.reset:
+        progress.plateau_cuts, progress.plateau_waited, progress.plateau_best = 0, 0, None
     if progress.best_metric != flags.keep_best:
         progress.best_step = progress.best_score = None
     return progress
+
+
+def _restore_weights(trainer: Trainer, origin: Origin, keeps_adapters: bool) -> None:
+    """Adapters that are not kept start afresh on the merged weights."""
+    trainables, flat = trainer.trainables, trainer.flat
+    shapes = {name: parameter.shape for name, parameter in trainer.model.named_parameters()}
+    factors = {name: flat.shapes[name] for adapter in trainables.adapters for name in adapter.parameters}
+    bases = {adapter.base_name: adapter.base.shape for adapter in trainables.adapters}
+    adapters = flat.unpack(flat.values.numpy()) if factors else {}
+    for name in [name for name in ("weights", "ema") if name in trainer.optimizer.buffers]:
+        source = name if f"{name}.safetensors" in origin.state["files"] else "weights"  # an EMA that was off starts now
+        values = from_unfused(origin.path, read_tensors(origin.path, source), shapes)
+        if factors and keeps_adapters:
+            adapters = _read_trained(origin, LORA_FILES[source], factors | (bases if source == "weights" else {}))
+        flat.fill(trainer.optimizer.buffers[name], adapters | values)
+        if name == "weights":
+            for key, parameter in trainables.outside.items():
+                parameter.set_value(values[key])
+            for adapter in trainables.adapters:
+                base = adapters.get(adapter.base_name, values[adapter.name])
+                adapter.base = paddle.to_tensor(base.reshape(adapter.base.shape))
+    trainables.after_change()
+
+
+def _read_trained(origin: Origin, name: str, shapes: Shapes) -> Arrays:
+    """A file whose keys depend on what is frozen and adapted."""
+    try:
+        return from_unfused(origin.path, read_tensors(origin.path, name), shapes)
+    except UserError as error:
+        raise UserError(
+            f"--resume: {origin.path} trained other parameters than this run does. Restore train.freeze and "
+            f"train.lora, or give --resume {origin.path} --reset optimizer"
+        ) from error
 
 
 def _compare_settings(job: Job, trainer: Trainer, origin: Origin) -> None:
@@ -103,6 +140,7 @@ def _compare_settings(job: Job, trainer: Trainer, origin: Origin) -> None:
     saved = dict(origin.state)
     # Through today's defaults, so that a key which a later release adds is no change.
     saved["model_config"] = build_model_config(saved["model_config"], str(origin.path)).to_dict()
+    saved["train_config"] = build_train_config(saved["train_config"], str(origin.path)).to_dict()
     before, after = (dict(leaves({key: x[key] for key in _COMPARED})) for x in (saved, describe(job, trainer)))
     position = before[f"model_config.{POSITION_KEY}"]
     if not same_network(position, job.config[POSITION_KEY]):

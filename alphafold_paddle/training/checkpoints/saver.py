@@ -18,7 +18,7 @@ from alphafold_paddle.training.progress import Progress
 from alphafold_paddle.training.ranks import require_same_weights
 from alphafold_paddle.training.record import describe
 from alphafold_paddle.training.step import Trainer
-from alphafold_paddle.weights.checkpoint import Checkpoint, write_checkpoint
+from alphafold_paddle.weights.checkpoint import LORA_FILES, Checkpoint, write_checkpoint
 from alphafold_paddle.weights.helixfold import to_unfused
 from alphafold_paddle.weights.loading import save_weights
 
@@ -39,13 +39,35 @@ class Snapshot:
     def __init__(self, job: Job, trainer: Trainer, progress: Progress) -> None:
         self.state = {"progress": asdict(progress), "updates": trainer.optimizer.updates, **describe(job, trainer)}
         self._buffers = _host_copies(trainer.optimizer.buffers)
-        self._flat = trainer.flat
+        self._trainables = trainer.trainables
+        self._outside = {name: parameter.numpy() for name, parameter in self._trainables.outside.items()}
+        self._bases = {adapter.base_name: adapter.base.numpy() for adapter in self._trainables.adapters}
 
-    def values(self, name: str) -> Arrays:
-        return self._flat.unpack(self._buffers[name])
+    def weights(self, name: str = "weights") -> Arrays:
+        """The whole model's, live or `ema`, with any adapters merged."""
+        values = self._unpack(name) | self._outside
+        for adapter in self._trainables.adapters:
+            if name == "ema":
+                values[adapter.name] = adapter.merged(values, self._bases[adapter.base_name])
+            for factor in adapter.parameters:
+                del values[factor]
+        return values
 
     def checkpoint(self) -> Checkpoint:
-        return Checkpoint(self.state, {name: to_unfused(self.values(name)) for name in self._buffers})
+        tensors = {
+            name: self.weights(name) if name in ("weights", "ema") else self._unpack(name) for name in self._buffers
+        }
+        factors = [factor for adapter in self._trainables.adapters for factor in adapter.parameters]
+        for name, file in LORA_FILES.items():
+            if factors and name in self._buffers:
+                values = self._unpack(name)
+                tensors[file] = {factor: values[factor] for factor in factors} | (
+                    self._bases if name == "weights" else {}
+                )
+        return Checkpoint(self.state, {name: to_unfused(arrays) for name, arrays in tensors.items()})
+
+    def _unpack(self, name: str) -> Arrays:
+        return self._trainables.flat.unpack(self._buffers[name])
 
 
 class Saver:
@@ -93,7 +115,7 @@ class Saver:
 
     def _write(self, step: int, snapshot: Snapshot) -> None:
         write_checkpoint(folder := self.shelf.checkpoint(step), snapshot.checkpoint())
-        save_weights(self.trainer.model, self.shelf.weights(step), step, snapshot.values("weights"))
+        save_weights(self.trainer.model, self.shelf.weights(step), step, snapshot.weights())
         logger.info(f"Saved {folder} and {self.shelf.weights(step).name}")
         if self._uploader:
             self._uploader.upload(folder)

@@ -26,7 +26,7 @@ class MetricsFile(Logger):
             **result.terms,
             **result.scores,
             "grad_norm": result.grad_norm,
-            "lr": result.lr,
+            **result.rates,
             "num_recycle": examples[0].num_recycle,
             "examples": [example.name for example in examples],
         }

@@ -35,7 +35,7 @@ class TensorBoard(Logger):
         if self.every and (result.step % self.every == 0 or result.step == self.last_step):
             means, self.window = self.window, Means()
             values = {name: means[name] for name in means.sums}
-            values |= {"avg_loss": means["loss"], "train_cost": means["batch_cost"], "lr": result.lr}
+            values |= {"avg_loss": means["loss"], "train_cost": means["batch_cost"], **result.rates}
             values |= {"protein": size, "batch_size": size, "ips": size / means["batch_cost"]}
             self._write("train", result.step, values | renamed(result.scores))
 
