@@ -6,6 +6,8 @@ from alphafold_paddle.arrays import Array
 
 
 def _expectation(logits: Array, values: Array) -> Array:
+    if logits.ndim > 2:  # a row at a time: the whole would take gigabytes for a long chain
+        return np.stack([_expectation(row, values) for row in logits])
     weights = np.exp(logits - logits.max(-1, keepdims=True))
     return (weights @ values / weights.sum(-1)).astype(np.float32)
 

@@ -55,9 +55,12 @@ class Context:
         """This rank's rows of a whole grid."""
         return pad_axis(self.rows(grid), 1, self.layout.padded(grid.shape[1]))
 
-    def transpose(self, x: Tensor) -> Tensor:
-        """From this rank's rows of a grid to its rows of the transposed grid."""
-        return self.ops.swap(self.layout.rows_to_columns(x))
+    def transpose(self, x: Tensor, keep: bool = False) -> Tensor:
+        """From this rank's rows of a grid to its rows of the transposed grid. Unless kept, x is `released`."""
+        transposed = self.ops.swap(self.layout.rows_to_columns(x))
+        if not keep:
+            self.release(x)
+        return transposed
 
     def collect(self, x: Tensor, rows: int, columns: int) -> Tensor:
         """The first `rows` and `columns` of the whole grid, in fp32, on every rank."""
@@ -76,6 +79,11 @@ class Context:
             inputs = tuple(_wanting_gradient(x) if x.stop_gradient else x for x in inputs)
         function = functools.partial(layer, **constants, ctx=self)
         return recompute(function, *inputs) if self.recompute else function(*inputs)
+
+    def release(self, x: Tensor) -> None:
+        """Free a grid that has been superseded, in chunked inference: each caller up the stack still holds one."""
+        if self.chunk_size and not paddle.is_grad_enabled():
+            x._clear_data()
 
     def chunked(self, function: Callable[..., Tensor], *inputs: Tensor, size: int = 0) -> Tensor:
         """Apply a function that treats the rows of its inputs apart, to a few rows at a time."""

@@ -46,14 +46,18 @@ class Residual:
 
     def __call__(self, x: Tensor, sublayer: Callable[..., Tensor], *arguments: Any, ctx: Context) -> Tensor:
         """x + dropout(sublayer(x, *arguments, ctx)), for a grid x [n_rows, columns, c]."""
-        return ctx.ops.residual(x, lambda x: sublayer(x, *arguments, ctx), self._mask(x, ctx))
+        updated = ctx.ops.residual(x, lambda x: sublayer(x, *arguments, ctx), self._mask(x, ctx))
+        ctx.release(x)
+        return updated
 
     def add(self, x: Tensor | None, update: Tensor, ctx: Context) -> Tensor:
         """x + dropout(update), for an update that comes from another grid; an absent `x` is zero."""
         keep = self._mask(update, ctx)
         if x is None and keep is None:
             return update
-        return ctx.ops.add(paddle.zeros_like(update) if x is None else x, update, keep)
+        updated = ctx.ops.add(x := paddle.zeros_like(update) if x is None else x, update, keep)
+        ctx.release(x)
+        return updated
 
     def _mask(self, update: Tensor, ctx: Context) -> Tensor | None:
         if ctx.dropout is None or self.rate == 0:

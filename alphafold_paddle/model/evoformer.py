@@ -50,14 +50,15 @@ class EvoformerBlock(PairBlock):
         def msa_branch(msa: Tensor, bias_source: Tensor, base: Tensor | None = None) -> tuple[Tensor, Tensor]:
             """M, and base + O(m')."""
             msa_t, for_outer = ctx.ops.fork(self._update_msa(msa, bias_source, msa_mask, ctx))
-            return ctx.transpose(msa_t), add_outer_product(base, for_outer)
+            updated = add_outer_product(base, for_outer)
+            return ctx.transpose(msa_t), updated
 
         if self.position == "end":
             return ctx.layout.branches(
                 msa, lambda msa: msa_branch(msa, pair), lambda: self._update_pair(pair, pair_mask, ctx)
             )
         if self.position == "first":
-            pair = add_outer_product(pair, ctx.transpose(msa))
+            pair = add_outer_product(pair, ctx.transpose(msa, keep=True))
             msa = ctx.transpose(self._update_msa(msa, pair, msa_mask, ctx))
         else:
             msa, pair = msa_branch(msa, *ctx.ops.fork(pair))
