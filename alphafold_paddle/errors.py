@@ -12,6 +12,10 @@ class UserError(ValueError):
     """A problem that the user can fix. The command line shows its message alone and exits with status 2."""
 
 
+class KernelError(RuntimeError):
+    """Why the fused kernels cannot be used, in one line."""
+
+
 class Failure(RuntimeError):
     """A fault that a restart may cure, such as a lost process. The command line shows it, and exits with status 1."""
 

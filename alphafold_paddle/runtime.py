@@ -4,6 +4,7 @@ import ctypes
 import functools
 import os
 import re
+import resource
 import shutil
 import subprocess
 import sys
@@ -13,7 +14,9 @@ from importlib import metadata
 from pathlib import Path
 
 from alphafold_paddle.errors import UserError
+from alphafold_paddle.host_memory import free_bytes
 
+USABLE_SHARE = 0.9  # of a card's memory
 _OLDEST = (3, 3)
 _CPU, _GPU = "paddlepaddle", "paddlepaddle-gpu"
 _INSTALL_CPU = "python -m pip install paddlepaddle==3.3.1"
@@ -87,7 +90,7 @@ def start_paddle() -> None:
     # Views that are not contiguous make every later op copy them, slowly.
     paddle.set_flags({"FLAGS_use_stride_kernel": False})
     if paddle.device.is_compiled_with_cuda():
-        paddle.base.core.set_cublas_switch(False)  # no TF32: geometry and losses need true fp32 products
+        paddle.base.core.set_cublas_switch(False)  # geometry and losses need true fp32 products; see `ops.tf32`
     set_threads(threads)
 
 
@@ -162,3 +165,23 @@ def select_device(wanted: str) -> tuple[str, str | None]:
         raise UserError(f"--device {wanted}: " + (f"Paddle sees {gpus} GPUs" if built_for_gpu else switch))
     paddle.set_device(f"gpu:{index}")
     return f"gpu:{index}", None
+
+
+def free_device_bytes() -> float:
+    """What this rank may still take. A tenth of a card is left to CUDA, NCCL and gaps between tensors."""
+    import paddle
+
+    if paddle.get_device() == "cpu":
+        return free_bytes()
+    return (
+        USABLE_SHARE * paddle.device.cuda.get_device_properties().total_memory - paddle.device.cuda.memory_allocated()
+    )
+
+
+def peak_memory_bytes() -> int:
+    """Of the tensors on a GPU, or of the whole process on a CPU."""
+    import paddle
+
+    if paddle.get_device() != "cpu":
+        return int(paddle.device.cuda.max_memory_allocated())
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

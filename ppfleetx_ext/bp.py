@@ -2,18 +2,20 @@
 
 from collections.abc import Callable
 
-import paddle
 from paddle import Tensor
 
 from ppfleetx_ext import collectives
-from ppfleetx_ext.gradients import FlatGradient
-from ppfleetx_ext.transport import Group
+from ppfleetx_ext.gradients import Bucket
+from ppfleetx_ext.transport import Group, Later
 
 FirstBranch = Callable[[Tensor], tuple[Tensor, Tensor]]
 SecondBranch = Callable[[], Tensor]
+Add = Callable[[Tensor, Tensor], Tensor]  # on a CPU, `+` has no 16-bit kernel
 
 
-def run_branches(state: Tensor, first: FirstBranch, second: SecondBranch, group: Group) -> tuple[Tensor, Tensor]:
+def run_branches(
+    state: Tensor, first: FirstBranch, second: SecondBranch, add: Add, group: Group
+) -> tuple[Tensor, Tensor]:
     """`state, a = first(state)` and `b = second()` at once; returns `state` and `a + b`.
 
     Only the first branch reads `state`, so it is never sent, and is current on the first rank alone.
@@ -21,11 +23,11 @@ def run_branches(state: Tensor, first: FirstBranch, second: SecondBranch, group:
     """
     if group.size == 1:
         state, term = first(state)
-        return state, paddle.add_n([term, second()])  # unlike `+`, it has a bf16 kernel on CPUs
+        return state, add(term, second())
     state, term = first(state) if group.rank == 0 else (state, second())
     return state, collectives.all_reduce(term, group)
 
 
-def grad_sync(gradient: FlatGradient, group: Group) -> None:
-    """Sum the two branches' gradients. The first of the three syncs."""
-    gradient.sum_over("bp", group)
+def grad_sync(bucket: Bucket, group: Group) -> list[Later]:
+    """Start to sum the two branches' gradients. It is the first of the syncs."""
+    return bucket.start_sum_over("bp", group)

@@ -3,19 +3,19 @@
 from paddle import Tensor
 
 from ppfleetx_ext import collectives
-from ppfleetx_ext.gradients import FlatGradient
-from ppfleetx_ext.transport import Group
+from ppfleetx_ext.gradients import Bucket
+from ppfleetx_ext.transport import Group, Later
 
 
-def rows_to_columns(x: Tensor, group: Group) -> Tensor:
+def start_rows_to_columns(x: Tensor, group: Group, overlaps: bool) -> Later:
     """From a shard of the rows, [R / size, C, c], to a shard of the columns, [R, C / size, c]."""
     if group.size == 1:
-        return x
+        return lambda: x
     rows, columns, channels = x.shape
-    outgoing = x.reshape([rows, group.size, -1]).transpose([1, 0, 2])
-    return collectives.all_to_all(outgoing, group).reshape([rows * group.size, columns // group.size, channels])
+    later = collectives.start_all_to_all(x.reshape([rows, group.size, -1]).transpose([1, 0, 2]), group, overlaps)
+    return lambda: later().reshape([rows * group.size, columns // group.size, channels])
 
 
-def grad_sync(gradient: FlatGradient, group: Group) -> None:
-    """Sum the shards' gradients. It follows `bp.grad_sync`."""
-    gradient.sum_over("dap", group)
+def grad_sync(bucket: Bucket, group: Group) -> list[Later]:
+    """Start to sum the shards' gradients. It follows `bp.grad_sync`."""
+    return bucket.start_sum_over("dap", group)

@@ -2,7 +2,8 @@
 
 from paddle import Tensor
 
-from ppfleetx_ext.transport import Group
+from ppfleetx_ext.gradients import Bucket
+from ppfleetx_ext.transport import Group, Later
 
 
 def param_sync(parameters: Tensor, group: Group) -> None:
@@ -10,7 +11,6 @@ def param_sync(parameters: Tensor, group: Group) -> None:
     group.broadcast_(parameters)
 
 
-def grad_sync(gradient: Tensor, group: Group, local_examples: int) -> None:
-    """From each replica's sum over its examples to the mean over all. The last of the three syncs."""
-    group.all_reduce_(gradient)
-    gradient.scale_(1 / (group.size * local_examples))
+def grad_sync(bucket: Bucket, group: Group) -> list[Later]:
+    """Start to sum the replicas' gradients, for the caller to divide. It is the last of the syncs."""
+    return [group.start_all_reduce_(run.of(bucket.buffer)) for run in bucket.runs]

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 import paddle
 from paddle import Tensor
 
-from ppfleetx_ext.transport import Group
+from ppfleetx_ext.transport import Group, Later
 
-Axis = Literal["bp", "dap"]
+Axis = Literal["bp", "dap", "stage"]
 L = TypeVar("L", bound=paddle.nn.Layer)
 
 
@@ -24,18 +24,31 @@ def split_axes(parameter: Tensor) -> tuple[Axis, ...]:
     return getattr(parameter, "split_axes", ())
 
 
+class Run(NamedTuple):
+    """A stretch of a flat buffer whose parameters are all split over the same axes."""
+
+    axes: tuple[Axis, ...]
+    start: int
+    end: int
+
+    def of(self, buffer: Tensor) -> Tensor:
+        return buffer._slice(self.start, self.end)
+
+
 @dataclass(frozen=True)
-class FlatGradient:
-    """All of a model's gradients in one fp32 buffer."""
+class Bucket:
+    """Some of the gradients in a flat fp32 buffer, which are synced together."""
 
     buffer: Tensor
-    runs: Sequence[tuple[tuple[Axis, ...], Tensor]]  # views that cover the buffer, each with its split axes
+    runs: Sequence[Run]
 
-    def sum_over(self, axis: Axis, group: Group) -> None:
+    def start_sum_over(self, axis: Axis, group: Group) -> list[Later]:
         """Sum the runs that are split over `axis`.
 
         Every rank has the other runs whole. They are copied from the first rank all the same: some GPU
         kernels add in no fixed order, and the ranks' weights must never drift apart.
         """
-        for axes, view in self.runs:
-            (group.all_reduce_ if axis in axes else group.broadcast_)(view)
+        return [
+            (group.start_all_reduce_ if axis in run.axes else group.start_broadcast_)(run.of(self.buffer))
+            for run in self.runs
+        ]

@@ -1,11 +1,13 @@
 """What a model knows of parallelism. Its layers call these methods, and in `Layout()` they do nothing."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from paddle import Tensor
 
-from ppfleetx_ext import bp, collectives, dap
+from ppfleetx_ext import bp, collectives, dap, stages
 from ppfleetx_ext.scg import Mesh
+from ppfleetx_ext.transport import Later
 
 
 @dataclass(frozen=True)
@@ -13,6 +15,7 @@ class Layout:
     """Activations are always sharded along their first axis."""
 
     mesh: Mesh = field(default_factory=Mesh)
+    overlaps: bool = True  # whether DAP's exchanges go on beside what is computed before their results are asked for
 
     def padded(self, length: int) -> int:
         """The length that an axis must be padded to before it is sharded."""
@@ -26,16 +29,22 @@ class Layout:
         """This rank's rows of a whole tensor."""
         return self.mesh.dap.my_rows(x)
 
-    def gather(self, x: Tensor) -> Tensor:
+    def start_gather(self, x: Tensor) -> Later:
         """The whole tensor, to be combined with this rank's shard of another."""
-        return collectives.all_gather(x, self.mesh.dap)
+        return collectives.start_all_gather(x, self.mesh.dap, self.overlaps)
 
-    def rows_to_columns(self, x: Tensor) -> Tensor:
-        return dap.rows_to_columns(x, self.mesh.dap)
+    def start_rows_to_columns(self, x: Tensor) -> Later:
+        return dap.start_rows_to_columns(x, self.mesh.dap, self.overlaps)
 
-    def branches(self, state: Tensor, first: bp.FirstBranch, second: bp.SecondBranch) -> tuple[Tensor, Tensor]:
-        return bp.run_branches(state, first, second, self.mesh.bp)
+    def branches(
+        self, state: Tensor, first: bp.FirstBranch, second: bp.SecondBranch, add: bp.Add
+    ) -> tuple[Tensor, Tensor]:
+        return bp.run_branches(state, first, second, add, self.mesh.bp)
+
+    def in_stages(self, first: stages.Stage, second: stages.Stage, seam: stages.Seam) -> Sequence[Tensor]:
+        return stages.run_stages(first, second, seam, self.mesh.stage)
 
     def collect(self, x: Tensor) -> Tensor:
-        """The whole tensor on every rank, where the layers that are split over BP and DAP end."""
-        return collectives.collect(collectives.from_first(x, self.mesh.bp), self.mesh.dap)
+        """The whole tensor on every rank, where the layers that the replica's ranks share end."""
+        x = collectives.from_rank(x, self.mesh.stage, self.mesh.stage.size - 1)
+        return collectives.collect(collectives.from_rank(x, self.mesh.bp, 0), self.mesh.dap)

@@ -1,11 +1,15 @@
-"""A barrier with no time limit, for ranks on gloo, whose collectives give up after a fixed 30 s.
+"""Where a group's hosts meet: to share short texts, and as a barrier for gloo, which gives up after a fixed 30 s.
 
 Paddle's store could serve, but each request to it takes 44 ms, and a pass through the model meets hundreds
 of times. These sockets take a round trip, and they close when a rank dies, so nobody waits for the dead.
 """
 
+import json
 import os
+import resource
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 # A machine that loses power closes nothing. These notice its silence after two minutes.
@@ -24,6 +28,8 @@ def own_host() -> str:
 def link_to_first(store: Any, key: str, rank: int, size: int) -> list[socket.socket]:
     """Connect each member to the first, whose address they find under `key` in Paddle's `store`."""
     if rank == 0:
+        with suppress(ValueError, OSError):  # the usual limit of 1,024 files is less than a large job's ranks
+            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         with socket.create_server((own_host(), 0), backlog=size) as server:
             store.set(key, f"{own_host()}:{server.getsockname()[1]}")
             links = [server.accept()[0] for _ in range(size - 1)]
@@ -41,20 +47,40 @@ def link_to_first(store: Any, key: str, rank: int, size: int) -> list[socket.soc
 
 class MeetingPoint:
     def __init__(self, store: Any, key: str, rank: int, size: int) -> None:
-        self._is_host, self._links = rank == 0, link_to_first(store, key, rank, size)
+        self._rank, self._links = rank, link_to_first(store, key, rank, size)
 
     def wait_for_all(self) -> None:
-        try:
-            for action in (self._listen, self._signal) if self._is_host else (self._signal, self._listen):
-                action()
-        except OSError as error:
-            raise RankLost("another rank has stopped; see its log for the reason") from error
+        self._exchange(b"")
 
-    def _signal(self) -> None:
-        for link in self._links:
-            link.sendall(b".")
+    def share(self, text: str | None) -> dict[int, str]:
+        line = b"" if text is None else json.dumps([self._rank, text]).encode() + b"\n"
+        return dict(sorted(map(json.loads, self._exchange(line).splitlines())))
 
-    def _listen(self) -> None:
-        for link in self._links:
-            if not link.recv(1):
+    def _exchange(self, message: bytes) -> bytes:
+        """All the ranks' messages, joined."""
+        with _noticing_loss():
+            if self._rank == 0:
+                message += b"".join(map(_receive, self._links))
+            for link in self._links:
+                link.sendall(len(message).to_bytes(4, "little") + message)
+            return message if self._rank == 0 else _receive(self._links[0])
+
+
+@contextmanager
+def _noticing_loss() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RankLost("another rank has stopped; see its log for the reason") from error
+
+
+def _receive(link: socket.socket) -> bytes:
+    def exactly(count: int) -> bytes:
+        data = b""
+        while len(data) < count:
+            if not (more := link.recv(count - len(data))):
                 raise ConnectionResetError
+            data += more
+        return data
+
+    return exactly(int.from_bytes(exactly(4), "little"))

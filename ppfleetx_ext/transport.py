@@ -6,10 +6,11 @@ Every workaround for gloo is here or in `meeting`. Nothing here is differentiabl
 import contextlib
 import functools
 import io
+import math
 import os
 import socket
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 from unittest import mock
 
@@ -19,71 +20,104 @@ from paddle import Tensor
 from paddle.base import core
 
 from ppfleetx_ext.meeting import MeetingPoint, own_host
+from ppfleetx_ext.volumes import exchanged_bytes
 
 T = TypeVar("T")
+Later = Callable[[], Tensor]  # waits for a collective, and gives its result
 
 
 class Group:
-    """Some ranks, this process among them, on NCCL. In a group of one, every collective does nothing."""
+    """Some ranks, this process among them, on NCCL. In a group of one, every collective does nothing.
+
+    A `start_` method returns at once. Until its result is asked for, its tensor must be neither changed nor, if the
+    name ends in an underscore, read. On a GPU it is the stream that then waits, and never the host.
+    """
 
     def __init__(self, ranks: Sequence[int] = (0,), rank: int = 0, handle: Any = None) -> None:
         self.ranks = tuple(ranks)  # numbered in the world
         self.rank = rank  # this process, numbered in the group
         self.size = len(self.ranks)
         self.collectives = 0  # how many this rank has entered
+        self.bytes_exchanged = 0  # what a ring would send, or for a broadcast receive, on this rank
         self._handle = handle
+        if self.size > 1:
+            store = core.create_or_get_global_tcp_store()
+            self._meeting_point = MeetingPoint(store, f"meeting/{handle.id}", rank, self.size)
 
     def _meet(self) -> None:
         """Called before every collective."""
         self.collectives += 1
 
-    def all_reduce_(self, x: Tensor) -> None:
+    def _enter(self, kind: str, x: Tensor) -> None:
+        self._meet()
+        self.bytes_exchanged += exchanged_bytes(kind, math.prod(x.shape) * x.element_size(), self.size)
+
+    def _start(
+        self, kind: str, collective: Callable[..., Any], result: Tensor, *source: Tensor, **options: int
+    ) -> Later:
+        tensors = [result, *(x.contiguous() for x in source)]  # the closure keeps them alive
+        self._enter(kind, tensors[-1])
+        task = collective(*tensors, group=self._handle, sync_op=False, **options)
+
+        def wait() -> Tensor:
+            task.wait()
+            return tensors[0]
+
+        return wait
+
+    def start_all_reduce_(self, x: Tensor) -> Later:
         """Sum over the ranks, in place."""
-        if self.size > 1:
-            self._meet()
-            dist.all_reduce(x, group=self._handle)
+        return (lambda: x) if self.size == 1 else self._start("all_reduce", dist.stream.all_reduce, x)
 
-    def broadcast_(self, x: Tensor) -> None:
-        """Take the first rank's value, in place."""
-        if self.size > 1:
-            self._meet()
-            dist.broadcast(x, src=self.ranks[0], group=self._handle)
+    def start_broadcast_(self, x: Tensor, source: int = 0) -> Later:
+        """Take one rank's value, in place."""
+        if self.size == 1:
+            return lambda: x
+        return self._start("broadcast", dist.stream.broadcast, x, src=self.ranks[source])
 
-    def all_gather(self, x: Tensor) -> Tensor:
+    def start_all_gather(self, x: Tensor) -> Later:
         """[n, ...] to [size * n, ...], in rank order."""
         if self.size == 1:
-            return x
+            return lambda: x
         out = paddle.empty([self.size * x.shape[0], *x.shape[1:]], x.dtype)
-        self._meet()
-        dist.stream.all_gather(out, x.contiguous(), group=self._handle)
-        return out
+        return self._start("all_gather", dist.stream.all_gather, out, x)
 
-    def reduce_scatter(self, x: Tensor) -> Tensor:
+    def start_reduce_scatter(self, x: Tensor) -> Later:
         """[size * n, ...] to this rank's [n, ...] of the sum over the ranks."""
         if self.size == 1:
-            return x
+            return lambda: x
         out = paddle.empty([x.shape[0] // self.size, *x.shape[1:]], x.dtype)
-        self._meet()
-        dist.stream.reduce_scatter(out, x.contiguous(), group=self._handle)
-        return out
+        return self._start("reduce_scatter", dist.stream.reduce_scatter, out, x)
 
-    def all_to_all(self, x: Tensor) -> Tensor:
+    def start_all_to_all(self, x: Tensor) -> Later:
         """[size, ...] to [size, ...]: entry r goes to rank r, and entry r of the result came from it."""
         if self.size == 1:
-            return x
-        out = paddle.empty(x.shape, x.dtype)
-        self._meet()
-        dist.stream.alltoall_single(out, x.contiguous(), group=self._handle)
-        return out
+            return lambda: x
+        return self._start("all_to_all", dist.stream.alltoall_single, paddle.empty(x.shape, x.dtype), x)
+
+    def all_reduce_(self, x: Tensor) -> Tensor:
+        return self.start_all_reduce_(x)()
+
+    def broadcast_(self, x: Tensor, source: int = 0) -> Tensor:
+        return self.start_broadcast_(x, source)()
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        return self.start_all_gather(x)()
 
     def all_gather_objects(self, value: T) -> list[T]:
-        """Every rank's value, in rank order."""
+        """Every rank's value, in rank order. They go through the device, so the host waits for it."""
         if self.size == 1:
             return [value]
         self._meet()
         values: list[T] = []
         dist.all_gather_object(values, value, group=self._handle)
         return values
+
+    def share_texts(self, text: str | None) -> dict[int, str]:
+        """By rank, those that have one. They go from host to host, and leave the device to its work."""
+        if self.size == 1:
+            return {} if text is None else {0: text}
+        return self._meeting_point.share(text)
 
     def my_rows(self, x: Tensor) -> Tensor:
         """This rank's equal share of the first axis."""
@@ -92,26 +126,26 @@ class Group:
 
 
 class GlooGroup(Group):
-    """Gloo lacks all-to-all and reduce-scatter, and gives up on a collective after a fixed 30 s."""
-
-    def __init__(self, ranks: Sequence[int], rank: int, handle: Any) -> None:
-        super().__init__(ranks, rank, handle)
-        store = core.create_or_get_global_tcp_store()
-        self._meeting_point = MeetingPoint(store, f"meeting/{handle.id}", rank, self.size)
+    """Gloo always blocks, lacks all-to-all and reduce-scatter, and gives up on a collective after a fixed 30 s."""
 
     def _meet(self) -> None:
         super()._meet()
         self._meeting_point.wait_for_all()
 
-    def reduce_scatter(self, x: Tensor) -> Tensor:
-        return self.all_to_all(x.reshape([self.size, -1, *x.shape[1:]])).sum(0)
+    def start_reduce_scatter(self, x: Tensor) -> Later:
+        parts = self._scatter_from_each(x.reshape([self.size, -1, *x.shape[1:]]))
+        return lambda: paddle.add_n(parts)
 
-    def all_to_all(self, x: Tensor) -> Tensor:
+    def start_all_to_all(self, x: Tensor) -> Later:
+        parts = self._scatter_from_each(x)
+        return lambda: paddle.stack(parts)
+
+    def _scatter_from_each(self, x: Tensor) -> list[Tensor]:
         x, parts = x.contiguous(), [paddle.empty(x.shape[1:], x.dtype) for _ in self.ranks]
-        self._meet()
+        self._enter("all_to_all", x)
         for source, part in zip(self.ranks, parts, strict=True):
             dist.stream.scatter(part, x if source == self.ranks[self.rank] else None, src=source, group=self._handle)
-        return paddle.stack(parts)
+        return parts
 
 
 @functools.cache

@@ -16,6 +16,8 @@ from alphafold_paddle.ops.plain import AdamStep  # noqa: E402
 from alphafold_paddle.ops.precision import Precision  # noqa: E402
 from alphafold_paddle.ops.self_check import errors_against_plain, tolerance  # noqa: E402
 
+ON_CPU = (Precision.FP32, Precision.BF16_O1, Precision.BF16_O2)
+
 rng = np.random.default_rng(0)
 
 
@@ -95,7 +97,7 @@ if __name__ == "__main__":
     library, checked = ctypes.CDLL(sys.argv[1]), 0
     set_threads(3)
     with mock.patch.object(kernels, "load_library", lambda: library):
-        for precision in Precision:
+        for precision in ON_CPU:
             for name, arguments in CASES:
                 errors = errors_against_plain(ops := CpuOps(precision), name, arguments)
                 assert all(error <= tolerance(ops) for error in errors.values()), (precision, name, errors)

@@ -3,6 +3,7 @@
 Its argument is a JSON file of {folder: {"arguments": [...], "fault": name or null}}.
 """
 
+import contextlib
 import ctypes
 import hashlib
 import json
@@ -65,23 +66,30 @@ def evaluation_fault(fault):
 
 def record_run(folder, arguments, fault=None):
     """Leaves `gradient.npz`, the first step's, and each step's checksums in `state<rank>.json`."""
+    from late_transport import delivering_late
+
     from alphafold_paddle.training.step import Trainer
 
-    real_step, states = Trainer.step, []
+    real_step, states, exchanged, held = Trainer.step, [], [], []
 
-    def step(trainer, number, examples, count, lr):
-        result = real_step(trainer, number, (spoil(example, trainer, fault) for example in examples), count, lr)
+    def step(trainer, number, examples, *more):
+        groups = set(vars(trainer.mesh).values())
+        before = sum(group.bytes_exchanged for group in groups)
+        with delivering_late(trainer, folder / f"events{RANK}.json") if fault == "late" else contextlib.nullcontext():
+            result = real_step(trainer, number, (spoil(example, trainer, fault) for example in examples), *more)
+        exchanged.append(sum(group.bytes_exchanged for group in groups) - before)
         if not states and RANK == 0:
             np.savez(folder / "gradient.npz", **by_parameter(trainer))
         state = trainer.optimizer
-        buffers = {"weights": state.weights, "adam": state.second_moment, "ema": state.average}
-        states.append({name: digest(x) for name, x in buffers.items() if x is not None} | {"updates": state.updates})
+        states.append({name: digest(state.whole(name)) for name in state.buffers} | {"updates": state.updates})
+        held[:] = [state.second_moment.shape[0], state.weights.shape[0]]
         return result
 
     folder.mkdir(parents=True, exist_ok=True)
     with mock.patch.object(Trainer, "step", step), evaluation_fault(fault):
         status = main(["train", "--log_dir", str(folder), "--model_dir", str(folder), *map(str, arguments)])
     (folder / f"state{RANK}.json").write_text(json.dumps(states))
+    (folder / f"costs{RANK}.json").write_text(json.dumps({"exchanged": exchanged, "adam_and_weights": held}))
     return status
 
 

@@ -51,6 +51,9 @@ class Run:
         with np.load(self.folder / "gradient.npz") as file:
             return dict(file)
 
+    def costs(self, rank=0):
+        return json.loads((self.folder / f"costs{rank}.json").read_text())
+
     def states(self, rank=0):
         return json.loads((self.folder / f"state{rank}.json").read_text())
 

@@ -60,7 +60,7 @@ def test_every_helixfold_flag_is_accepted_in_either_spelling(flags, capsys, tmp_
     )
     assert main([*flags, *helixfold.split()]) == 0
     out = capsys.readouterr().out
-    assert "--dap_comm_sync has no effect" in out and "bf16 O2" in out and "count optimizer updates" in out
+    assert "bf16 O2" in out and "count optimizer updates" in out
     assert (tmp_path / "my-models/step_1.pdparams").exists() and (tmp_path / "my-log/metrics.jsonl").exists()
 
 

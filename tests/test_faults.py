@@ -43,9 +43,9 @@ def starve(monkeypatch):
     def arrange(slots, backward):
         differentiate, forward, state = Trainer._differentiate, EvoformerBlock.forward, {}
 
-        def note_slot(trainer, example, watch):
+        def note_slot(trainer, example, *more):
             state["starved"] = example.slot in slots
-            return differentiate(trainer, example, watch)
+            return differentiate(trainer, example, *more)
 
         def block(*arguments, **options):
             if state["starved"] and paddle.is_grad_enabled() == backward:
@@ -102,7 +102,7 @@ def test_a_chain_that_does_not_fit_is_not_scored(flags, train, tmp_path, monkeyp
     assert late.lines[2:] == whole.lines[2:] and "do not fit in memory" in capsys.readouterr().out
 
     assert 2**27 < host_memory.free_bytes() < 2 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    monkeypatch.setattr(inference, "free_bytes", lambda: 2**20)
+    monkeypatch.setattr(inference, "free_device_bytes", lambda: 2**20)
     assert train("early", *more).evaluations["valid", 1]["sample_num"] == 0
 
 

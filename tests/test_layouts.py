@@ -1,6 +1,8 @@
 """Real ranks under the launcher give the serial run."""
 
+import collections
 import functools
+import json
 import math
 from unittest import mock
 
@@ -10,19 +12,26 @@ from models import ZERO_IN_THEORY, assert_same_gradients, cosine, flat
 from reference import ROOT, relative_error
 from runs import launch, settings, small_run, train_here, train_on_ranks
 
+from alphafold_paddle.cli.main import main
+
 CLIPPING = {"averaged": False, "each": True}
 AT_END = settings(model__global_config__outer_product_mean_position="end")
 AT_FIRST = settings(model__global_config__outer_product_mean_position="first")
 EVALUATE = ["--eval_step", 100]  # at the first and the last step
 SHORT_CHAINS = {"MAX_EVAL_SIZE": "100"}  # leaves one validation chain and one test chain
-PAIR = ["--batch_size", 2]
+PAIR, SHARD = ["--batch_size", 2], "--shard_optimizer"
+KEEP_ALL, KEEP_HALF = settings(model__global_config__use_remat=False), settings(model__global_config__remat_every=2)
+FP16 = ["--precision", "fp16", "--amp_level", "O2", "--kernels", "plain"]
 
 # name: ranks, its flags, and those of its serial twin. The global batch is always 2.
 LAYOUTS = {
     "dp2": (2, [], []),
     "dap2": (2, [*PAIR, "--dap_degree", 2], []),
     "bp2": (2, [*PAIR, "--bp_degree", 2], AT_END),
+    "stage2": (2, [*PAIR, "--stage_degree", 2], []),
+    "dp2_sharded": (2, [SHARD], []),
     "dap3": (3, [*PAIR, "--dap_degree", 3], []),
+    "dp2_stage2_sharded": (4, ["--stage_degree", 2, SHARD], []),
     "dp2_dap2_bp2": (8, ["--dap_degree", 2, "--bp_degree", 2], AT_END),
 }
 BOTH = ["--dap_degree", 2, "--bp_degree", 2]
@@ -37,13 +46,21 @@ OTHERS = {
         "nan_each": settings(train__optimizer__clip_per_example=True),
         "nan_dap2": ["--dap_degree", 2],
         "slow": EVALUATE,
+        "late_dap2": [*PAIR, "--dap_degree", 2],
+        "late_dap2_sync": [*PAIR, "--dap_degree", 2, "--dap_comm_sync"],
+        "late_dp2_keep_all": [*KEEP_ALL, SHARD],
+        "dap2_keep_half": [*PAIR, "--dap_degree", 2, *KEEP_HALF],
     },
     4: {
         "dap2_bp2_long": [*BOTH, *LONG],
+        "stage2_dap2": [*PAIR, "--stage_degree", 2, "--dap_degree", 2],
+        "stage2_bp2": [*PAIR, "--stage_degree", 2, "--bp_degree", 2],
+        "fp16": [*BOTH, *PAIR, *FP16],
         **{level: [*BOTH, *PAIR, "--precision", "bf16", "--amp_level", level] for level in ("O1", "O2")},
     },
+    8: {"late_all": BOTH},
 }
-FAULTS = {"nan": "nan", "nan_each": "nan", "nan_dap2": "nan", "slow": "slow"}
+FAULTS = {name: name.partition("_")[0] for runs in OTHERS.values() for name in runs}
 
 
 def mode(clipping):
@@ -117,6 +134,64 @@ def test_dap_with_plain_kernels_and_the_outer_product_first(serial, parallel):
     assert_same_run(parallel(2)[0]["dap2_first_plain"], serial(*PAIR, *AT_FIRST))
 
 
+@pytest.mark.parametrize(
+    ("ranks", "name", "twin_flags"),
+    [(2, "dap2_keep_half", []), (2, "late_dp2_keep_all", []), (4, "stage2_dap2", []), (4, "stage2_bp2", AT_END)],
+)
+def test_modes_combine(ranks, name, twin_flags, serial, parallel):
+    assert_same_run(parallel(ranks)[0][name], serial(*PAIR, *twin_flags, *mode("averaged")))
+
+
+@pytest.mark.parametrize("flags", [KEEP_ALL, KEEP_HALF], ids=["none", "every_second"])
+def test_recompute_changes_no_result(flags, serial):
+    assert_same_run(serial(*PAIR, *flags), serial(*PAIR, *mode("averaged")))
+
+
+def test_a_sharded_optimizer_holds_its_share_and_updates_as_a_whole_one(parallel):
+    runs, _ = parallel(2)
+    adam, weights = runs["dp2_sharded_averaged"].costs(1)["adam_and_weights"]
+    assert 2 * adam == weights and runs["dp2_sharded_averaged"].steps == runs["dp2_averaged"].steps
+
+
+def late_entries(run):
+    entries = json.loads((run.folder / "events0.json").read_text())
+    assert all(entry["layers_meanwhile"] is not None for entry in entries)  # each was waited for
+    return entries
+
+
+def test_dap_overlaps_its_exchanges_unless_told_not_to(parallel):
+    runs, _ = parallel(2)
+    for name, overlaps in (("late_dap2", True), ("late_dap2_sync", False)):
+        assert runs[name].states() == runs["dap2_averaged"].states()
+        exchanges = [entry for entry in late_entries(runs[name]) if entry["offset"] is None]
+        assert exchanges and any(entry["layers_meanwhile"] for entry in exchanges) == overlaps
+
+
+def test_gradients_set_off_in_the_backward_pass_through_bp_then_dap_then_dp(parallel):
+    runs, _ = parallel(8)
+    assert runs["late_all"].states() == runs["dp2_dap2_bp2_averaged"].states()
+    journeys = collections.defaultdict(list)
+    for entry in late_entries(runs["late_all"]):
+        journeys[entry["offset"]].append(entry)
+    del journeys[None]
+    assert all([entry["group"] for entry in journey] == ["bp", "dap", "dp"] for journey in journeys.values())
+    early = [journey[0] for journey in journeys.values() if journey[0]["in_backward"]]
+    assert len(early) >= 2 and all(entry["layers_meanwhile"] for entry in early)
+
+
+@pytest.mark.parametrize(("layout", "clipping"), [(layout, clipping) for layout in LAYOUTS for clipping in CLIPPING])
+def test_the_planner_counts_the_bytes_that_ranks_exchange(layout, clipping, parallel, capsys):
+    """The plan is for the largest example; the first step's are that large, and have templates."""
+    ranks, flags, _ = LAYOUTS[layout]
+    run = parallel(ranks)[0][f"{layout}_{clipping}"]
+    exact = settings(train__recycling="fixed", model__num_recycle=run.steps[0]["num_recycle"])
+    capsys.readouterr()
+    words = [*small_run(""), *flags, *mode(clipping), *exact, "--cards", ranks, "--json"]
+    assert main(["plan", *map(str, words)]) == 0
+    planned = json.loads(capsys.readouterr().out)["exchanged_bytes_per_step"]
+    assert planned == max(run.costs(rank)["exchanged"][0] for rank in range(ranks))
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_evaluation_is_as_serial_and_counts_each_chain_once(layout, serial, parallel):
     """There are fewer chains than replicas, so some ranks have none."""
@@ -149,6 +224,16 @@ def test_bf16_differs_from_fp32_and_follows_it(level, where, serial, parallel):
         assert step["loss"] == pytest.approx(expected["loss"], rel=0.02)
     assert relative_error(flat(run.gradient), flat(exact.gradient)) > 1e-3
     assert cosine(flat(run.gradient), flat(exact.gradient)) > 0.99
+
+
+@pytest.mark.parametrize("where", ["serial", "dap2_bp2"])
+def test_fp16_follows_fp32(where, serial, parallel):
+    exact = serial(*PAIR, *AT_END, *mode("averaged"))
+    run = serial(*PAIR, *AT_END, *FP16) if where == "serial" else parallel(4)[0]["fp16"]
+    assert run.states()[-1]["updates"] == 4
+    for step, expected in zip(run.steps, exact.steps, strict=True):
+        assert step["loss"] == pytest.approx(expected["loss"], rel=5e-3)
+    assert 1e-4 < relative_error(flat(run.gradient), flat(exact.gradient)) < 0.05
 
 
 @pytest.mark.parametrize("name", ["nan", "nan_each", "nan_dap2"])

@@ -10,7 +10,7 @@ from unittest import mock
 import numpy as np
 import paddle
 import pytest
-from op_cases import CASES, attention
+from op_cases import CASES, ON_CPU, attention
 from runs import command
 
 from alphafold_paddle import UserError, runtime
@@ -21,7 +21,7 @@ from alphafold_paddle.ops.precision import Precision
 from alphafold_paddle.ops.self_check import errors_against_plain, run_op, tolerance
 
 
-@pytest.mark.parametrize("precision", Precision)
+@pytest.mark.parametrize("precision", ON_CPU)
 @pytest.mark.parametrize(("name", "arguments"), CASES)
 def test_a_fused_op_equals_its_twin(name, arguments, precision):
     errors = errors_against_plain(ops := CpuOps(precision), name, arguments)
@@ -100,12 +100,12 @@ def test_a_kernel_that_fails_its_self_check_is_not_used():
     def wrong(x, logits, factor, dtype):
         return (2 * x).astype(dtype)
 
-    select._cpu_obstacle.cache_clear()
+    select._checked.cache_clear()
     with mock.patch.object(kernels, "gate", wrong):
         ops, obstacle = select.select_ops("auto")
         with pytest.raises(UserError, match="self-check"):
             select.select_ops("fused")
-    select._cpu_obstacle.cache_clear()
+    select._checked.cache_clear()
     assert ops.name == "plain" and "the fused gate failed its self-check" in obstacle
 
 

@@ -1,6 +1,7 @@
 """A run that is killed, stopped or moved to other ranks goes on as the same run."""
 
 import errno
+import itertools
 import json
 import os
 import shutil
@@ -10,8 +11,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from reference import ROOT, shared
+from models import flat
+from reference import ROOT, relative_error, shared
 from runs import Run, command, running, scalars, settings, train_on_ranks, wait_for_step
+from safetensors.numpy import load_file
 
 import alphafold_paddle as afp
 from alphafold_paddle.cli.main import main
@@ -82,6 +85,39 @@ def test_a_run_moves_between_layouts(train, flags, tmp_path, capsys):
             assert [step["loss"], step["grad_norm"]] == pytest.approx(
                 [expected["loss"], expected["grad_norm"]], rel=1e-3
             )
+
+
+def test_a_run_moves_into_and_out_of_stages_and_a_sharded_optimizer(train, flags, tmp_path):
+    whole = train("whole", "--batch_size", 2, "--train_step", 6)
+    train("run", "--batch_size", 2, "--train_step", 2)
+    lean = [*flags, "--shard_optimizer", *settings(model__global_config__remat_every=2)]
+    plan = {
+        "run": [*lean, "--stage_degree", 2, "--batch_size", 2, "--resume"],
+        "unbroken": [*lean, "--train_step", 4],
+        "resumed": [*lean, "--train_step", 4, "--resume", tmp_path / "unbroken/step_2"],
+    }
+    runs, _ = train_on_ranks(2, tmp_path, plan)
+    assert runs["resumed"].files(3) == runs["unbroken"].files(3)
+    run = train("run", "--batch_size", 2, "--train_step", 6, "--resume")
+    for step, expected in zip(run.steps, whole.steps, strict=True):
+        assert [step["loss"], step["grad_norm"]] == pytest.approx([expected["loss"], expected["grad_norm"]], rel=1e-3)
+    for name in ("adam_second", "ema"):
+        ours, theirs = (flat(load_file(r.folder / f"step_5/{name}.safetensors")) for r in (run, whole))
+        assert relative_error(ours, theirs) < 1e-3
+
+
+def test_fp16_halves_its_scale_until_nothing_overflows_and_resumes_with_it(train):
+    more = ["--precision", "fp16", "--amp_level", "O2", "--kernels", "plain", "--train_step", 12, "--save_step", 1]
+    more += settings(train__loss_scale__initial=2**22, train__loss_scale__growth_steps=2, train__max_skipped_steps=1)
+    whole = train("whole", *more)
+    assert whole.steps[0]["skipped"] and whole.states()[-1]["updates"] >= 3
+    sound_in_a_row = 0
+    for step, following in itertools.pairwise(whole.steps):
+        sound_in_a_row = 0 if step.get("skipped") else sound_in_a_row + 1
+        factor = 0.5 if step.get("skipped") else 2 if sound_in_a_row % 2 == 0 else 1
+        assert following["loss_scale"] == factor * step["loss_scale"]
+    resumed = train("resumed", *more, "--resume", whole.folder / "step_8")
+    assert resumed.steps == whole.steps[9:] and resumed.files(11) == whole.files(11)
 
 
 def test_a_damaged_checkpoint_is_named_and_passed_over(train, capsys):

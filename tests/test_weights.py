@@ -94,7 +94,7 @@ def test_a_state_dict_saved_by_paddle_loads(fused, dtype, tmp_path, small_weight
 
 @pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc 2.33")
 def test_saving_a_model_on_flat_buffers_takes_memory_for_one_copy(tmp_path):
-    flat = FlatParameters(model := small())
+    flat = FlatParameters(dict((model := small()).named_parameters()))
     held = []
     with mock.patch("alphafold_paddle.weights.loading.write_pdparams", lambda _, values, *__: held.append(allocated())):
         before = allocated()

@@ -6,6 +6,7 @@ import dataclasses
 from alphafold_paddle.cli.parsing import add_flag as add
 from alphafold_paddle.cli.parsing import at_least, date, device, path, size
 from alphafold_paddle.cluster.place import take_place
+from alphafold_paddle.config.flags import PRECISIONS
 from alphafold_paddle.config.prediction import Prediction
 from alphafold_paddle.prediction.targets import find_targets
 from alphafold_paddle.runtime import start_paddle
@@ -37,8 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     how = parser.add_argument_group("how to run")
     add(how, "--device", "auto, cpu, gpu or gpu:N", device)
-    add(how, "--precision", "of the trunk", choices=("fp32", "bf16"))
-    add(how, "--amp_level", "bf16 products (O1), or activations too (O2)", str.upper, choices=("O1", "O2"))
+    add(how, "--precision", "of the trunk", choices=PRECISIONS)
+    add(how, "--amp_level", "16-bit products (O1), or activations too (O2)", str.upper, choices=("O1", "O2"))
     add(how, "--kernels", "auto takes the fused ones where they work", choices=("auto", "plain", "fused"))
     add(how, "--dap_degree", "the launcher's ranks that share one chain", int, "N")
 

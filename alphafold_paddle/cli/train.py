@@ -2,18 +2,15 @@
 
 import argparse
 import dataclasses
-import logging
 from typing import Any
 
 from alphafold_paddle.cli.parsing import add_flag as add
 from alphafold_paddle.cli.parsing import at_least, device, optional_path, path, positive_number
 from alphafold_paddle.cluster.place import take_place
-from alphafold_paddle.config.flags import Flags
+from alphafold_paddle.config.flags import PRECISIONS, Flags
 from alphafold_paddle.errors import UserError
 from alphafold_paddle.runtime import start_paddle
 from alphafold_paddle.training.job import read_job
-
-logger = logging.getLogger(__name__)
 
 _LEVELS = ("NOTSET", "DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
 
@@ -59,16 +56,20 @@ def add_arguments(parser: argparse.ArgumentParser, **defaults: Any) -> None:
 
     how = parser.add_argument_group("how to run")
     add(how, "--device", "auto, cpu, gpu or gpu:N", device)
-    add(how, "--precision", "of the trunk", choices=("fp32", "bf16"))
-    add(how, "--amp_level", "bf16 products (O1), or activations too (O2)", str.upper, choices=("O1", "O2"))
+    add(how, "--precision", "of the trunk", choices=PRECISIONS)
+    add(how, "--amp_level", "16-bit products (O1), or activations too (O2)", str.upper, choices=("O1", "O2"))
     add(how, "--kernels", "auto takes the fused ones where they work", choices=("auto", "plain", "fused"))
     add(how, "--threads", "CPU threads a rank; by default the cores are shared out", at_least(1), "N")
     add(how, "--num_workers", "processes a rank that prepare examples", at_least(0), "N")
     add(how, "--dap_degree", "ranks that shard an example's activations", int, "N")
     add(how, "--bp_degree", "2 runs the MSA and pair branches on two ranks", int, "N")
+    add(how, "--stage_degree", "2 puts half of the Evoformer's blocks on a second rank", int, "N")
+    how.add_argument(
+        "--shard_optimizer", action="store_true", help="share Adam, the EMA and the update among the ranks"
+    )
     add(how, "--drift_step", "steps between comparisons of the ranks' weights; saves compare too", at_least(0), "N")
     how.add_argument("--deterministic", action="store_true", help="repeat exactly, at some cost in speed on GPUs")
-    how.add_argument("--dap_comm_sync", action="store_true", help="without effect: the exchanges always are")
+    how.add_argument("--dap_comm_sync", action="store_true", help="do not overlap DAP's exchanges with computing")
     how.add_argument("--distributed", action="store_true", help="optional: the launcher's ranks are found anyway")
 
     output = parser.add_argument_group("output (an interval of 0 turns it off)")
@@ -84,6 +85,9 @@ def add_arguments(parser: argparse.ArgumentParser, **defaults: Any) -> None:
     add(output, "--keep_best", "save and keep the best step by, say, valid/lddt_ca/max", metavar="SPLIT/KEY/GOAL")
     output.add_argument("--supersede", action="store_true", help="move another run in --model_dir to a subfolder")
     output.add_argument("--paddlecloud", action="store_true", help="upload each save with $HADOOP_FS to $OUTPUT_PATH")
+    add(output, "--wandb_project", "log to this project of Weights & Biases", metavar="NAME")
+    add(output, "--wandb_name", "the run's name there; by default that of --log_dir", metavar="NAME")
+    add(output, "--profile", "trace N steps, or 3, to --log_dir/trace", at_least(1), "N", nargs="?", const=3)
     add(output, "--logging_level", "of the console", str.upper, choices=_LEVELS)
 
 
@@ -96,9 +100,6 @@ def run(args: argparse.Namespace) -> None:
     if args.data_config is None:
         raise UserError("--data_config is required. To train without data of your own, run `alphafold-paddle demo`")
     job = read_job(flags_of(args))
-    if args.dap_comm_sync:
-        logger.warning("--dap_comm_sync has no effect: DAP's exchanges are always synchronous for now")
-
     start_paddle()
     from alphafold_paddle.training import loop
 

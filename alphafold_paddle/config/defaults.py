@@ -134,6 +134,7 @@ def base_model_config() -> Tree:
                 "eval_dropout": False,
                 "multimer_mode": False,
                 "outer_product_mean_position": "origin",
+                "remat_every": 1,
                 "subbatch_size": 48,
                 "use_remat": True,
                 "zero_init": True,

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+PRECISIONS = ("fp32", "tf32", "bf16", "fp16")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Flags:
@@ -36,6 +38,9 @@ class Flags:
     num_workers: int = 2
     dap_degree: int = 1
     bp_degree: int = 1
+    stage_degree: int = 1
+    shard_optimizer: bool = False
+    dap_comm_sync: bool = False
     drift_step: int = 100
     deterministic: bool = False
 
@@ -51,6 +56,9 @@ class Flags:
     keep_best: str | None = None  # split/key/min or split/key/max
     supersede: bool = False  # set another run's checkpoints aside, and do not refuse their folder
     paddlecloud: bool = False
+    wandb_project: str | None = None
+    wandb_name: str | None = None
+    profile: int | None = None  # steps to trace
 
     @property
     def tensorboard_dir(self) -> Path:

@@ -75,6 +75,11 @@ def num_cluster_rows(config: ConfigDict) -> int:
     return int(data.eval.max_msa_clusters - given_up)
 
 
+def recompute_interval(config: ConfigDict) -> int:
+    """Every so many blocks, one is run again in the backward pass; 0 for none."""
+    return config.model.global_config.remat_every if config.model.global_config.use_remat else 0
+
+
 def same_network(position: str, other: str) -> bool:
     """Whether two outer-product positions are the same network; `middle` is another name for `origin`."""
     return position == other or {position, other} == {"origin", "middle"}

@@ -14,7 +14,7 @@ DEFAULT_GROUP = "default"
 _CHOICES = {"recycling": ("uniform", "fixed"), "schedule": ("step", "cosine", "plateau")}
 _PROBABILITIES = {"unclamped_fape_prob", "distill_prob", "final_fraction", "factor"}
 _BELOW_ONE = {"optimizer.beta1", "optimizer.beta2", "ema.decay"}
-_POSITIVE = {"crop_size", "epsilon", "gamma", "patience"}
+_POSITIVE = {"crop_size", "epsilon", "gamma", "patience", "initial", "growth_steps"}
 _PATTERNS = {"freeze", "unfreeze", "targets", "match"}
 _FOR_A_GROUP = ("lr", "warmup_steps", "schedule", "decay", "cosine", "weight_decay", "grad_clip")
 
@@ -46,6 +46,7 @@ def _defaults() -> Tree:
             "groups": [],
         },
         "ema": {"decay": 0.999, "ramp": True},  # a decay of 0: no EMA
+        "loss_scale": {"initial": 1024.0, "growth_steps": 1000},  # for fp16
         "freeze": [],
         "unfreeze": [],
         "lora": {"rank": 0, "scale": 1.0, "targets": ["evoformer.evoformer_iteration.*"]},  # a rank of 0: none

@@ -7,7 +7,8 @@ from paddle import Tensor
 
 from alphafold_paddle.arrays import Array
 from alphafold_paddle.errors import UserError
-from alphafold_paddle.model.inputs import tensors_from
+from alphafold_paddle.model.inputs import Move, tensors_from
+from alphafold_paddle.ops.upload import upload
 
 
 @dataclass(frozen=True)
@@ -35,10 +36,14 @@ class Labels:
 
     @classmethod
     def from_arrays(
-        cls, labels: Mapping[str, Array], last_pass: Mapping[str, Array], use_clamped_fape: bool = True
+        cls,
+        labels: Mapping[str, Array],
+        last_pass: Mapping[str, Array],
+        use_clamped_fape: bool = True,
+        move: Move = upload,
     ) -> "Labels":
         """The masked MSA's truth is among the features of the pass that is scored."""
         if "resolution" not in labels:
             raise UserError("the labels lack resolution; it is 0 for a structure that has none")
         resolution, arrays = float(labels["resolution"].item()), {**last_pass, **labels}
-        return tensors_from(cls, arrays, "labels", resolution=resolution, use_clamped_fape=use_clamped_fape)
+        return tensors_from(cls, arrays, "labels", move, resolution=resolution, use_clamped_fape=use_clamped_fape)

@@ -101,6 +101,12 @@ class AlphaFold(Module):
         return Recycled(*(paddle.zeros([num_res, *shape]) for shape in shapes))
 
 
+def without_values(config: ConfigDict) -> AlphaFold:
+    """Its parameters have names and shapes, and take no memory."""
+    with paddle.LazyGuard():
+        return AlphaFold(config)
+
+
 def recycled(outputs: Outputs) -> Recycled:
     return Recycled(
         outputs["representations/msa_first_row"],

@@ -1,5 +1,6 @@
 """Attention along the rows of a grid. Column attention is the same layer on the transposed grid."""
 
+import functools
 from collections.abc import Sequence
 
 from paddle import Tensor
@@ -8,6 +9,7 @@ from alphafold_paddle.model.context import Context
 from alphafold_paddle.model.initializers import Final, glorot, normal, ones, zeros
 from alphafold_paddle.model.layers import LayerNorm, Module, Projection
 from alphafold_paddle.ops.plain import Ops
+from ppfleetx_ext.transport import Later
 
 
 class Attention(Module):
@@ -75,10 +77,14 @@ class _RowAttention(Module):
         self.query_norm = LayerNorm(channels)
         self.attention = attention
 
-    def _attend(self, x: Tensor, mask: Tensor, bias: Tensor | None, ctx: Context) -> Tensor:
+    @property
+    def last_bias(self) -> Tensor:
+        return self.attention.output_b
+
+    def _attend(self, x: Tensor, mask: Tensor, bias: Later | None, ctx: Context) -> Tensor:
         def attend(x: Tensor, mask: Tensor) -> Tensor:
             projected = self.query_norm.then(x, self.attention.projections, ctx.ops)
-            return self.attention.attend(projected, mask, bias, ctx.ops)
+            return self.attention.attend(projected, mask, bias() if bias else None, ctx.ops)
 
         return ctx.chunked(attend, x, mask)
 
@@ -87,10 +93,10 @@ def _self_attention(channels: int, heads: int, key_dim: int = 0, value_dim: int 
     return Attention(channels, channels, heads, key_dim or channels, value_dim or channels, gating=True)
 
 
-def _whole_bias(projected: Tensor, ctx: Context) -> Tensor:
+def _whole_bias(projected: Tensor, ctx: Context) -> Later:
     """[n_res, N_res, H] to the whole bias [H, N_res, N_res]: gathered when it is smallest."""
-    bias = ctx.layout.gather(projected)
-    return ctx.ops.swap(bias.flatten(0, 1)).reshape([-1, *bias.shape[:2]])
+    whole, length = ctx.layout.start_gather(projected), projected.shape[1]
+    return functools.cache(lambda: ctx.ops.swap(whole().flatten(0, 1)).reshape([-1, length, length]))
 
 
 class MSARowAttentionWithPairBias(_RowAttention):
@@ -132,4 +138,4 @@ class TriangleAttention(_RowAttention):
         *projected, bias = self.query_norm.then(pair, [*others, Projection(self.feat_2d_weights)], ctx.ops)
         if ctx.chunk_size:
             return self._attend(pair, mask, _whole_bias(bias, ctx), ctx)
-        return self.attention.attend(projected, mask, _whole_bias(bias, ctx), ctx.ops)
+        return self.attention.attend(projected, mask, _whole_bias(bias, ctx)(), ctx.ops)

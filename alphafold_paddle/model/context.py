@@ -1,7 +1,7 @@
 """How a pass through the model is run: its ops, its layout, its randomness and its use of memory."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,7 +11,9 @@ from paddle import Tensor
 from alphafold_paddle.ops.plain import Ops
 from alphafold_paddle.ops.recompute import recompute
 from alphafold_paddle.randomness import Key
+from ppfleetx_ext.collectives import wanting_gradient
 from ppfleetx_ext.layout import Layout
+from ppfleetx_ext.transport import Later
 
 
 def pad_axis(x: Tensor, axis: int, length: int) -> Tensor:
@@ -21,11 +23,6 @@ def pad_axis(x: Tensor, axis: int, length: int) -> Tensor:
     return paddle.concat([x, paddle.zeros(shape, x.dtype)], axis) if shape[axis] else x
 
 
-def _wanting_gradient(x: Tensor) -> Tensor:
-    (leaf := x.detach()).stop_gradient = False
-    return leaf
-
-
 @dataclass(frozen=True)
 class Context:
     """`Context()` is plain fp32 inference on one process. Only `dropout` changes what is computed."""
@@ -33,7 +30,9 @@ class Context:
     ops: Ops = field(default_factory=Ops)
     layout: Layout = field(default_factory=Layout)
     dropout: Key | None = None  # this place in the run's randomness; None turns dropout off
-    recompute: bool = False  # keep only each block's inputs for the backward pass
+    recompute: int = 0  # every so many blocks, one keeps only its inputs for the backward pass; 0 for none
+    # For some blocks, what to call in the backward pass once their parameters' gradients are whole.
+    when_done: Mapping[paddle.nn.Layer, Callable[[], None]] = field(default_factory=dict)
     chunk_size: int = 0  # in inference, the rows that a layer works on at a time; 0 for all
 
     def at(self, *site: int | str) -> "Context":
@@ -57,10 +56,18 @@ class Context:
 
     def transpose(self, x: Tensor, keep: bool = False) -> Tensor:
         """From this rank's rows of a grid to its rows of the transposed grid. Unless kept, x is `released`."""
-        transposed = self.ops.swap(self.layout.rows_to_columns(x))
-        if not keep:
-            self.release(x)
-        return transposed
+        return self.start_transpose(x, keep)()
+
+    def start_transpose(self, x: Tensor, keep: bool = False) -> Later:
+        columns = self.layout.start_rows_to_columns(x)
+
+        def finish() -> Tensor:
+            transposed = self.ops.swap(columns())
+            if not keep:
+                self.release(x)
+            return transposed
+
+        return finish
 
     def collect(self, x: Tensor, rows: int, columns: int) -> Tensor:
         """The first `rows` and `columns` of the whole grid, in fp32, on every rank."""
@@ -69,16 +76,16 @@ class Context:
 
     # Memory
 
-    def block(self, layer: paddle.nn.Layer, *inputs: Tensor, **constants: Any) -> tuple[Tensor, ...]:
+    def block(self, index: int, layer: paddle.nn.Layer, *inputs: Tensor, **constants: Any) -> tuple[Tensor, ...]:
         """Where gradients begin, after frozen layers, all of a block's inputs are made to want them.
 
         Otherwise it would not be recomputed, and under BP one branch's rank might skip the backward exchange.
         """
         follows_frozen = paddle.is_grad_enabled() and any(x.stop_gradient for x in inputs)
         if follows_frozen and not all(x.stop_gradient for x in (*inputs, *layer.parameters())):
-            inputs = tuple(_wanting_gradient(x) if x.stop_gradient else x for x in inputs)
-        function = functools.partial(layer, **constants, ctx=self)
-        return recompute(function, *inputs) if self.recompute else function(*inputs)
+            inputs = tuple(map(wanting_gradient, inputs))
+        function, again = functools.partial(layer, **constants, ctx=self.at(index)), self.recompute > 0
+        return recompute(function, *inputs, again=again and index % self.recompute == 0, done=self.when_done.get(layer))
 
     def release(self, x: Tensor) -> None:
         """Free a grid that has been superseded, in chunked inference: each caller up the stack still holds one."""

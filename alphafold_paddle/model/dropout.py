@@ -4,8 +4,7 @@ A mask is defined for the whole tensor, and a rank takes its rows. A longer draw
 shorter one, so padding at the end of an axis changes nothing either.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,9 @@ from paddle import Tensor
 
 from alphafold_paddle.arrays import Array
 from alphafold_paddle.model.context import Context
+from alphafold_paddle.model.layers import Module
+from alphafold_paddle.ops.plain import Ops
+from alphafold_paddle.ops.upload import upload
 from alphafold_paddle.randomness import Key
 
 
@@ -26,7 +28,7 @@ def dropout(x: Tensor, rate: float, ctx: Context) -> Tensor:
     """Of an unsharded [N_res, c] tensor."""
     if ctx.dropout is None or rate == 0:
         return x
-    return x * paddle.to_tensor(_draw(ctx.dropout, x.shape[0], x.shape[1], rate))
+    return x * upload(_draw(ctx.dropout, x.shape[0], x.shape[1], rate))
 
 
 @dataclass(frozen=True)
@@ -44,9 +46,13 @@ class Residual:
         axis = int((settings.orientation == "per_column") != transposed)
         return cls(site, settings.dropout_rate, axis if settings.shared_dropout else None)
 
-    def __call__(self, x: Tensor, sublayer: Callable[..., Tensor], *arguments: Any, ctx: Context) -> Tensor:
+    def __call__(self, x: Tensor, sublayer: Module, *arguments: Any, ctx: Context) -> Tensor:
         """x + dropout(sublayer(x, *arguments, ctx)), for a grid x [n_rows, columns, c]."""
-        updated = ctx.ops.residual(x, lambda x: sublayer(x, *arguments, ctx), self._mask(x, ctx))
+
+        def update(x: Tensor, ops: Ops) -> Tensor:
+            return sublayer(x, *arguments, ctx if ops is ctx.ops else replace(ctx, ops=ops))
+
+        updated = ctx.ops.residual(x, update, self._mask(x, ctx), sublayer.last_bias)
         ctx.release(x)
         return updated
 
@@ -70,4 +76,4 @@ class Residual:
             mask = _draw(key, rows.stop, channels, self.rate)[rows.start :, None]
         else:
             mask = np.stack([_draw(key.at(row), columns, channels, self.rate) for row in rows])
-        return paddle.to_tensor(mask)
+        return upload(mask)

@@ -1,5 +1,6 @@
 """The Evoformer (Algorithm 6), and the extra-MSA stack (Algorithm 18), which differs in one layer."""
 
+import functools
 from collections.abc import Iterable
 
 from ml_collections import ConfigDict
@@ -12,6 +13,7 @@ from alphafold_paddle.model.dropout import Residual
 from alphafold_paddle.model.outer_product_mean import OuterProductMean
 from alphafold_paddle.model.pair_block import PairBlock
 from alphafold_paddle.model.transition import Transition
+from ppfleetx_ext.transport import Later
 
 
 class EvoformerBlock(PairBlock):
@@ -47,22 +49,25 @@ class EvoformerBlock(PairBlock):
         def add_outer_product(pair: Tensor | None, msa_t: Tensor) -> Tensor:
             return self.add_outer.add(pair, self.outer_product_mean(msa_t, msa_mask, ctx), ctx)
 
-        def msa_branch(msa: Tensor, bias_source: Tensor, base: Tensor | None = None) -> tuple[Tensor, Tensor]:
-            """M, and base + O(m')."""
+        def msa_branch(msa: Tensor, bias_source: Tensor, base: Tensor | None = None) -> tuple[Later, Tensor]:
+            """M, which is still on its way back to rows, and base + O(m')."""
             msa_t, for_outer = ctx.ops.fork(self._update_msa(msa, bias_source, msa_mask, ctx))
-            updated = add_outer_product(base, for_outer)
-            return ctx.transpose(msa_t), updated
+            return ctx.start_transpose(msa_t), add_outer_product(base, for_outer)
+
+        def whole_msa_branch(msa: Tensor) -> tuple[Tensor, Tensor]:
+            new_msa, outer = msa_branch(msa, pair)
+            return new_msa(), outer
 
         if self.position == "end":
-            return ctx.layout.branches(
-                msa, lambda msa: msa_branch(msa, pair), lambda: self._update_pair(pair, pair_mask, ctx)
-            )
+            pair_branch = functools.partial(self._update_pair, pair, pair_mask, ctx)
+            return ctx.layout.branches(msa, whole_msa_branch, pair_branch, ctx.ops.add)
         if self.position == "first":
             pair = add_outer_product(pair, ctx.transpose(msa, keep=True))
-            msa = ctx.transpose(self._update_msa(msa, pair, msa_mask, ctx))
+            new_msa = ctx.start_transpose(self._update_msa(msa, pair, msa_mask, ctx))
         else:
-            msa, pair = msa_branch(msa, *ctx.ops.fork(pair))
-        return msa, self._update_pair(pair, pair_mask, ctx)
+            new_msa, pair = msa_branch(msa, *ctx.ops.fork(pair))
+        pair = self._update_pair(pair, pair_mask, ctx)
+        return new_msa(), pair
 
     def _update_msa(self, msa: Tensor, pair: Tensor, mask: GridMask, ctx: Context) -> Tensor:
         """M. The result is left transposed, [n_res, N_seq, c_m], as the outer product mean wants it."""
@@ -76,8 +81,14 @@ class EvoformerBlock(PairBlock):
 
 
 def run_stack(
-    blocks: Iterable[Layer], msa: Tensor, pair: Tensor, msa_mask: GridMask, pair_mask: GridMask, ctx: Context
+    blocks: Iterable[tuple[int, Layer]],
+    msa: Tensor,
+    pair: Tensor,
+    msa_mask: GridMask,
+    pair_mask: GridMask,
+    ctx: Context,
 ) -> tuple[Tensor, Tensor]:
-    for index, block in enumerate(blocks):
-        msa, pair = ctx.at(index).block(block, msa, pair, msa_mask=msa_mask, pair_mask=pair_mask)
+    """`blocks` come with their numbers in the whole stack."""
+    for index, block in blocks:
+        msa, pair = ctx.block(index, block, msa, pair, msa_mask=msa_mask, pair_mask=pair_mask)
     return msa, pair

@@ -7,13 +7,13 @@ import paddle
 from alphafold_paddle.arrays import Arrays
 from alphafold_paddle.chemistry import atoms
 from alphafold_paddle.geometry.distances import squared_distances
-from alphafold_paddle.host_memory import free_bytes
 from alphafold_paddle.metrics import confidence
 from alphafold_paddle.model.alphafold import AlphaFold, Outputs, recycled
 from alphafold_paddle.model.context import Context
 from alphafold_paddle.model.inputs import Inputs
 from alphafold_paddle.ops.plain import MAX_LOGITS, Ops
-from alphafold_paddle.ops.precision import Precision
+from alphafold_paddle.ops.upload import on_gpu
+from alphafold_paddle.runtime import free_device_bytes
 from ppfleetx_ext.layout import Layout
 from ppfleetx_ext.scg import Mesh
 
@@ -56,16 +56,12 @@ def largest_chunk(model: AlphaFold, features: Arrays, ops: Ops, mesh: Mesh, with
 
     None if one is too many on a CPU, where the process would be killed. A GPU says so itself, and may as well try.
     """
-    if on_cpu := paddle.get_device() == "cpu":
-        free = free_bytes()
-    else:
-        free = 0.9 * paddle.device.cuda.get_device_properties().total_memory - paddle.device.cuda.memory_allocated()
     most = model.config.model.global_config.subbatch_size
     sizes = [most, *(size for size in (64, 32, 16, 8, 4, 2, 1) if size < most or not most)]
-    free = min(mesh.gather_in_replica(free))
+    free = min(mesh.gather_in_replica(free_device_bytes()))
     loss = _LOSS_BYTES * len(features["aatype"]) ** 2 * with_loss
     fitting = (size for size in sizes if max(inference_bytes(model, features, ops, mesh.dap.size, size), loss) <= free)
-    return next(fitting, None if on_cpu else 1)
+    return next(fitting, 1 if on_gpu() else None)
 
 
 def inference_bytes(model: AlphaFold, features: Arrays, ops: Ops, dap_degree: int, chunk: int) -> float:
@@ -74,11 +70,11 @@ def inference_bytes(model: AlphaFold, features: Arrays, ops: Ops, dap_degree: in
     (num_seq, num_res), num_extra = features["msa_mask"].shape, len(features["extra_msa_mask"])
     pair = num_res**2 * trunk.pair_channel
     msa = num_res * max(num_seq * trunk.msa_channel, num_extra * trunk.extra_msa_channel)
-    sharded = (16 * pair + 7 * msa) / dap_degree
+    sharded = (10 * pair + 4 * msa) / dap_degree
     if ops.name == "plain":  # it computes in fp32, and holds a chunk's logits four times over
         heads, longest = trunk.evoformer.msa_column_attention.num_head, max(num_seq, num_res)
         sharded += 4 * min((chunk or longest) * heads * longest**2, MAX_LOGITS)
-    elif ops.precision is Precision.BF16_O2:
+    elif ops.precision.activations != paddle.float32:
         sharded *= 0.55
     return 4 * max(sharded, 5 * pair)  # the structure module and the heads see the whole pair
 

@@ -1,28 +1,29 @@
 """What one pass through the model reads, as tensors on the current device."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
-import paddle
 from paddle import Tensor
 
 from alphafold_paddle.arrays import Array
 from alphafold_paddle.chemistry.residues import UNKNOWN
 from alphafold_paddle.errors import UserError
+from alphafold_paddle.ops.upload import upload
 
 T = TypeVar("T")
+Move = Callable[[Array], Tensor]  # to the device, or to pinned memory on the way there
 
 
-def tensors_from(cls: type[T], arrays: Mapping[str, Array], what: str, **others: Any) -> T:
+def tensors_from(cls: type[T], arrays: Mapping[str, Array], what: str, move: Move, **others: Any) -> T:
     """Fill the dataclass `cls` with the arrays that its fields name; `others` gives the remaining fields."""
     names = [field.name for field in dataclasses.fields(cls) if field.name not in others]  # type: ignore[arg-type]
     if missing := [name for name in names if name not in arrays]:
         raise UserError(f"the {what} lack {', '.join(missing)}")
     indices = {"aatype", "template_aatype", "residue_index", "extra_msa", "true_msa"}
-    tensors = {n: paddle.to_tensor(np.asarray(arrays[n], np.int64 if n in indices else np.float32)) for n in names}
+    tensors = {n: move(np.asarray(arrays[n], np.int64 if n in indices else np.float32)) for n in names}
     return cls(**tensors, **others)
 
 
@@ -55,15 +56,15 @@ class Inputs:
     templates: TemplateInputs | None
 
     @classmethod
-    def from_features(cls, features: Mapping[str, Array]) -> "Inputs":
+    def from_features(cls, features: Mapping[str, Array], move: Move = upload) -> "Inputs":
         """From one pass's features, as `data.features.make_features` gives them."""
         templates = None
         if "template_mask" in features:
             present = np.flatnonzero(features["template_mask"]).tolist()
-            templates = tensors_from(TemplateInputs, features, "features", present=present)
-        inputs = tensors_from(cls, features, "features", templates=templates)
-        # It indexes tables, so even its padding must be in range.
-        return dataclasses.replace(inputs, aatype=inputs.aatype.clip(0, UNKNOWN))
+            templates = tensors_from(TemplateInputs, features, "features", move, present=present)
+        if "aatype" in features:  # it indexes tables, so even its padding must be in range
+            features = {**features, "aatype": np.clip(features["aatype"], 0, UNKNOWN)}
+        return tensors_from(cls, features, "features", move, templates=templates)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,11 @@ from alphafold_paddle.randomness import Key
 
 
 class Module(paddle.nn.Layer):
+    @property
+    def last_bias(self) -> Tensor | None:
+        """Of the linear layer that ends a sub-layer, if one does."""
+        return None
+
     def parameter(self, shape: Sequence[int], initializer: Initializer) -> Tensor:
         """A parameter that is zero until it is loaded or given its `initial_values`."""
         parameter = self.create_parameter(list(shape), default_initializer=paddle.nn.initializer.Constant(0))

@@ -21,8 +21,8 @@ class OuterProductMean(Module):
         """From the transposed MSA [n_res, N_seq, c_m] to an update of the pair [n_res, N_res, c_z]."""
         ops = ctx.ops
         left, right = self.layer_norm_input.then(msa_t, [self.left_projection, self.right_projection], ops)
-        left = ops.by_channel(left, None, mask.columns)
-        right = ctx.layout.gather(ops.by_channel(right, None, mask.columns))
+        whole_right = ctx.layout.start_gather(ops.by_channel(right, None, mask.columns))
+        left, right = ops.by_channel(left, None, mask.columns), whole_right()
 
         def mean(left: Tensor, factor: Tensor) -> Tensor:
             """As in DeepMind's code, the bias is divided too."""

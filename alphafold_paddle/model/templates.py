@@ -70,7 +70,7 @@ class SingleTemplateEmbedding(Module):
         """[n_res, N_res, 88] to [n_res, N_res, c_t]."""
         pair = self.embedding2d(features, ctx.ops)
         for index, block in enumerate(self.template_pair_stack):
-            (pair,) = ctx.at(index).block(block, pair, mask=mask)
+            (pair,) = ctx.block(index, block, pair, mask=mask)
         return self.output_layer_norm(pair, ctx.ops)
 
 

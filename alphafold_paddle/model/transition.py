@@ -14,6 +14,10 @@ class Transition(Module):
         self.transition1 = Linear(channels, factor * channels, he)
         self.transition2 = Linear(factor * channels, channels, final)
 
+    @property
+    def last_bias(self) -> Tensor:
+        return self.transition2.bias
+
     def forward(self, x: Tensor, ctx: Context) -> Tensor:
         """x: [n_rows, columns, c]."""
 

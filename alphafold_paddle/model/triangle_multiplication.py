@@ -34,8 +34,9 @@ class TriangleMultiplication(Module):
         ops = ctx.ops
         layers = [self.left_projection, self.left_gate, self.right_projection, self.right_gate, self.gating_linear]
         left, left_gate, right, right_gate, gate = self.layer_norm_input.then(pair, layers, ops)
-        left, right = ops.by_channel(left, left_gate, mask), ops.by_channel(right, right_gate, mask)
-        return self._update(left, ctx.layout.gather(right), gate, ops)
+        whole_right = ctx.layout.start_gather(ops.by_channel(right, right_gate, mask))
+        left, right = ops.by_channel(left, left_gate, mask), whole_right()
+        return self._update(left, right, gate, ops)
 
     def _in_chunks(self, pair: Tensor, mask: Tensor, ctx: Context) -> Tensor:
         """Only the right edges exist whole."""
@@ -49,7 +50,7 @@ class TriangleMultiplication(Module):
             left, left_gate, gate = norm.then(pair, [self.left_projection, self.left_gate, self.gating_linear], ops)
             return self._update(ops.by_channel(left, left_gate, mask), right, gate, ops)
 
-        right = ctx.layout.gather(ctx.chunked(right_edges, pair, mask, size=size))
+        right = ctx.layout.start_gather(ctx.chunked(right_edges, pair, mask, size=size))()
         return ctx.chunked(update, pair, mask, size=size)
 
     def _update(self, left: Tensor, right: Tensor, gate: Tensor, ops: Ops) -> Tensor:

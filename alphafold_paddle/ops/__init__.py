@@ -1,1 +1,1 @@
-"""The hot operations and the precision policy. `plain` states the mathematics; `cpu` is its fused twin."""
+"""The hot operations and the precision policy. `plain` states the mathematics; `cpu` and `gpu` are its twins."""

@@ -9,6 +9,7 @@ import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
+from alphafold_paddle.ops import tf32
 from alphafold_paddle.ops.precision import Precision
 from alphafold_paddle.ops.recompute import recompute
 
@@ -32,7 +33,7 @@ class AdamStep(NamedTuple):
 
 @dataclass(frozen=True)
 class Ops:
-    """Inputs may be fp32 or bf16. Results, but for `swap`'s, have the policy's type for activations."""
+    """Inputs may be fp32 or 16-bit. Results, but for `swap`'s and `triangle_product`'s, have the policy's type."""
 
     precision: Precision = Precision.FP32
     name: ClassVar[str] = "plain"
@@ -42,9 +43,16 @@ class Ops:
         """The same back end in full precision."""
         return replace(self, precision=Precision.FP32)
 
+    def for_weights(self, weights: Tensor) -> "Ops":
+        """The ops for training this flat buffer. A back end may keep a rounded copy, which `adam_update` writes."""
+        return self
+
+    def weights_changed(self) -> None:
+        """Must follow any other change to that buffer."""
+
     def linear(self, x: Tensor, weights: Tensor, bias: Tensor | None = None, rectify: bool = False) -> Tensor:
         """x [..., in] times weights [in, out], plus bias [out]. With `rectify`, of relu(x)."""
-        y = self._product(F.relu(_computable(x)) if rectify else x, weights)
+        y = self._product(F.relu(computable(x)) if rectify else x, weights)
         return self._result(y if bias is None else y + bias.astype(y.dtype))
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
@@ -53,7 +61,7 @@ class Ops:
 
     def layer_norm(self, x: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
         """Over the last axis. Paddle's GPU kernel, too, takes the statistics of bf16 rows in fp32."""
-        return self._result(F.layer_norm(_computable(x), x.shape[-1:], scale, offset, epsilon=LAYER_NORM_EPSILON))
+        return self._result(F.layer_norm(computable(x), x.shape[-1:], scale, offset, epsilon=LAYER_NORM_EPSILON))
 
     def project(
         self, x: Tensor, scale: Tensor, offset: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]
@@ -99,13 +107,16 @@ class Ops:
 
     def triangle_product(self, left: Tensor, right: Tensor) -> Tensor:
         """[I, J, c]: for each channel, the sum over k of left [I, c, K] times right [J, c, K]."""
-        return self.matmul(self.swap(left), right.transpose([1, 2, 0])).transpose([1, 2, 0])
+        ops = self.fp32 if self.precision.is_fp16 else self
+        return ops.matmul(self.swap(left), right.transpose([1, 2, 0])).transpose([1, 2, 0])
 
     def outer_product(self, left: Tensor, right: Tensor, weights: Tensor, bias: Tensor, factor: Tensor) -> Tensor:
         """[I, J, out]: a linear layer on the outer products of left [I, c, S] and right [J, c, S], summed over S.
 
         weights: [c, c, out]. bias: [out]. The result, bias included, is multiplied by the constant `factor` [I, J].
         """
+        if self.precision.is_fp16:  # thousands of rows are summed before `factor` divides them
+            return self._result(self.fp32.outer_product(left, right, weights, bias, factor))
         (rows, c, depth), columns = left.shape, right.shape[0]
         outer = self.matmul(left.reshape([1, -1, depth]), self.swap(right.reshape([1, -1, depth]), 1))
         by_pair = self.swap(outer.reshape([rows, c, columns, c]), 1).flatten(2)
@@ -113,27 +124,29 @@ class Ops:
 
     def gate(self, x: Tensor, logits: Tensor | None = None, factor: Tensor | None = None) -> Tensor:
         """x times sigmoid(logits [..., L, c]), times a constant `factor` [..., L]. x may have 1 for L."""
-        x = _computable(x)
+        x = computable(x)
         if logits is not None:
-            x = x * F.sigmoid(_computable(logits)).astype(x.dtype)
+            x = x * F.sigmoid(computable(logits)).astype(x.dtype)
         if factor is not None:
             x = x * factor.unsqueeze(-1).astype(x.dtype)
         return self._result(x)
 
     def add(self, x: Tensor, update: Tensor, keep: Tensor | None = None) -> Tensor:
         """x + update * keep, all [A, B, c]; the constant dropout mask `keep` may have 1 for A or B."""
-        x, update = _computable(x), _computable(update)
+        x, update = computable(x), computable(update)
         if keep is not None:
             update = update * keep.astype(update.dtype)
         return self._result(x + update.astype(x.dtype))
 
-    def residual(self, x: Tensor, sublayer: Callable[[Tensor], Tensor], keep: Tensor | None = None) -> Tensor:
-        """x + sublayer(x) * keep.
+    def residual(
+        self, x: Tensor, sublayer: Callable[[Tensor, "Ops"], Tensor], keep: Tensor | None, bias: Tensor | None
+    ) -> Tensor:
+        """x + sublayer(x, ops) * keep. If that ends in a `linear`, a back end may add its `bias` here instead.
 
         A back end may overwrite the update, and the gradient that comes back through the sub-layer. So that must
         begin with a `project`, and end in a `linear` or a `gate`, whose results nothing else holds.
         """
-        return self.add(x, sublayer(x), keep)
+        return self.add(x, sublayer(x, self), keep)
 
     def fork(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """x for two readers, so that a back end can sum their gradients itself."""
@@ -166,16 +179,15 @@ class Ops:
             average.add_((weights - average).scale_(step.average_rate))
 
     def _product(self, a: Tensor, b: Tensor) -> Tensor:
-        """bf16 operands and result, summed in fp32: on a CPU by rounding around an fp32 product."""
-        if not self.precision.bf16_products:
-            return paddle.matmul(a.astype("float32"), b.astype("float32"))
-        product = paddle.matmul(_computable(a.astype("bfloat16")), _computable(b.astype("bfloat16")))
-        return _computable(product.astype("bfloat16").astype(self.precision.activations))
+        """16-bit operands and result, summed in fp32: on a CPU by rounding around an fp32 product."""
+        dtype, matmul = self.precision.operands, tf32.matmul if self.precision is Precision.TF32 else paddle.matmul
+        product = matmul(computable(a.astype(dtype)), computable(b.astype(dtype)))
+        return computable(product.astype(dtype).astype(self.precision.activations))
 
     def _result(self, x: Tensor) -> Tensor:
         return x.astype(self.precision.activations)
 
 
-def _computable(x: Tensor) -> Tensor:
-    """Paddle has almost no bf16 kernels for CPUs, so there we compute in fp32 and round the result."""
+def computable(x: Tensor) -> Tensor:
+    """Paddle has almost no 16-bit kernels for CPUs, so there we compute in fp32 and round the result."""
     return x.astype("float32") if x.place.is_cpu_place() else x

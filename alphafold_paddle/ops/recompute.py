@@ -1,4 +1,4 @@
-"""Trading time for memory: keep only a function's inputs, and run it again in the backward pass."""
+"""Giving a function a backward pass of its own: to run it again there and save memory, or to learn when that ends."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,38 +6,48 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
+from alphafold_paddle.ops.autograd import view_of
+
 Function = Callable[..., tuple[Tensor, ...]]
 
 
-def view_of(x: Tensor) -> Tensor:
-    """A new tensor on the same memory, for use inside a PyLayer.
+def _with_graph(
+    function: Function, inputs: tuple[Tensor, ...], frozen: list[bool]
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Its inputs as new leaves, and its outputs."""
+    leaves = [x.detach() for x in inputs]
+    for leaf, is_frozen in zip(leaves, frozen, strict=True):
+        leaf.stop_gradient = is_frozen
+    with paddle.enable_grad():
+        return leaves, list(function(*leaves))
 
-    Paddle takes an input that is handed through, even detached, for one that was changed in place; and a layer
-    that keeps its own result is never freed. `Tensor.reshape` would return x itself.
-    """
-    return paddle._C_ops.reshape(x, x.shape)
 
-
-class _Recompute(paddle.autograd.PyLayer):
+class _Enclosed(paddle.autograd.PyLayer):
     @staticmethod
-    def forward(ctx: Any, function: Function, *inputs: Tensor) -> tuple[Tensor, ...]:
-        ctx.function, ctx.frozen = function, [x.stop_gradient for x in inputs]
+    def forward(ctx: Any, function: Function, again: bool, done: Callable[[], None] | None, *inputs: Tensor) -> Any:
+        ctx.function, ctx.done, ctx.frozen = function, done, [x.stop_gradient for x in inputs]
         ctx.save_for_backward(*inputs)
-        return tuple(map(view_of, function(*inputs)))
+        ctx.graph = None if again else _with_graph(function, inputs, ctx.frozen)
+        return tuple(map(view_of, function(*inputs) if again else ctx.graph[1]))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        inputs = [x.detach() for x in ctx.saved_tensor()]
-        for x, frozen in zip(inputs, ctx.frozen, strict=True):
-            x.stop_gradient = frozen
-        with paddle.enable_grad():
-            paddle.autograd.backward(list(ctx.function(*inputs)), list(grads))
-        return tuple(None if x.stop_gradient else paddle.zeros_like(x) if x.grad is None else x.grad for x in inputs)
+        (leaves, outputs), ctx.graph = ctx.graph or _with_graph(ctx.function, ctx.saved_tensor(), ctx.frozen), None
+        paddle.autograd.backward(outputs, list(grads))
+        if ctx.done:
+            ctx.done()
+        return tuple(None if x.stop_gradient else paddle.zeros_like(x) if x.grad is None else x.grad for x in leaves)
 
 
-def recompute(function: Function, *inputs: Tensor) -> tuple[Tensor, ...]:
-    """`function(*inputs)`. It must repeat itself exactly, and close over no activation that needs a gradient."""
+def recompute(
+    function: Function, *inputs: Tensor, again: bool = True, done: Callable[[], None] | None = None
+) -> tuple[Tensor, ...]:
+    """`function(*inputs)`. It must close over no activation that needs a gradient.
+
+    With `again` only the inputs are kept, and it must repeat itself exactly. `done` is called once its parameters
+    have their whole gradients: in one shared graph, Paddle might leave some of them for later.
+    """
     # With no input that needs a gradient, Paddle would never come back for the function's parameters.
-    if not paddle.is_grad_enabled() or all(x.stop_gradient for x in inputs):
+    if not (again or done) or not paddle.is_grad_enabled() or all(x.stop_gradient for x in inputs):
         return function(*inputs)
-    return tuple(_Recompute.apply(function, *inputs))
+    return tuple(_Enclosed.apply(function, again, done, *inputs))

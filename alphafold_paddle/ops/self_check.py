@@ -7,7 +7,7 @@ import numpy as np
 import paddle
 
 from alphafold_paddle.arrays import Array
-from alphafold_paddle.ops.cpu.build import KernelError
+from alphafold_paddle.errors import KernelError
 from alphafold_paddle.ops.plain import AdamStep, Ops
 
 _CONSTANTS = {"mask", "factor", "keep"}
@@ -16,8 +16,8 @@ _ON_FLAT_BUFFERS = {"l2_norm", "adam_update"}
 
 
 def tolerance(ops: Ops) -> float:
-    """The relative L2 error allowed. In bf16 the two back ends round at different places."""
-    return 2e-2 if ops.precision.bf16_products else 2e-5
+    """The relative L2 error allowed. With fewer bits, the two back ends round at different places."""
+    return {"fp32": 2e-5, "tf32": 4e-3, "fp16": 4e-3, "bf16": 2e-2}[ops.precision.value[:4]]
 
 
 def run_op(ops: Ops, name: str, arguments: dict[str, Any]) -> dict[str, Array]:
@@ -55,7 +55,7 @@ def errors_against_plain(ops: Ops, name: str, arguments: dict[str, Any]) -> dict
     }
 
 
-def _cases() -> Iterator[tuple[str, dict[str, Any]]]:
+def _cases(on_gpu: bool) -> Iterator[tuple[str, dict[str, Any]]]:
     """Sizes that fit no vector width, and a row with every key masked."""
     rng = np.random.default_rng(0)
 
@@ -76,6 +76,10 @@ def _cases() -> Iterator[tuple[str, dict[str, Any]]]:
         yield "outer_product", {"left": normal(3, c, 11), "right": normal(9, c, 11), **layer}
     heads = {key: normal(3, 19, 2, 11) for key in ("q", "k", "v", "gate")}
     yield "attention", {**heads, "mask": mask, "bias": normal(2, 19, 19)}
+    if on_gpu:  # Triton compiles other code for sizes that 16 divides, as a real run's are
+        heads = {key: normal(2, 128, 2, 32) for key in ("q", "k", "v", "gate")}
+        yield "attention", {**heads, "mask": 1.0 * (rng.random((2, 128)) < 0.7), "bias": normal(2, 128, 128)}
+        yield "triangle_product", {"left": normal(144, 2, 64), "right": normal(144, 2, 64)}
     yield "gate", {"x": x, "logits": y, "factor": mask}
     yield "add", {"x": x, "update": y, "keep": normal(1, 19, 21)}
     yield "fork", {"x": x}
@@ -86,7 +90,7 @@ def _cases() -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def check_against_plain(ops: Ops) -> None:
-    for name, arguments in _cases():
+    for name, arguments in _cases(ops.name == "Triton"):
         for quantity, error in errors_against_plain(ops, name, arguments).items():
             if not error <= tolerance(ops):
                 raise KernelError(f"the fused {name} failed its self-check: {quantity} is off by {error:.1e}")

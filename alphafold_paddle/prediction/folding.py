@@ -27,9 +27,10 @@ from alphafold_paddle.training.causes import if_it_fits
 from alphafold_paddle.training.ranks import require_same_chain
 from alphafold_paddle.weights.loading import assign_file
 from alphafold_paddle.weights.reading import config_for, has_ema, read_weights
+from ppfleetx_ext.degrees import LayoutError
 from ppfleetx_ext.layout import Layout
 from ppfleetx_ext.lifeline import lifeline
-from ppfleetx_ext.scg import LayoutError, Mesh, init_mesh
+from ppfleetx_ext.scg import Mesh, init_mesh
 
 logger = logging.getLogger(__name__)
 

@@ -5,7 +5,9 @@ from collections.abc import Generator, Iterable
 from alphafold_paddle.data.examples import Example, ExampleMaker
 from alphafold_paddle.data.loader import load_examples
 from alphafold_paddle.data.sampler import LoopedSampler
+from alphafold_paddle.ops.upload import on_gpu
 from alphafold_paddle.training.job import Job
+from alphafold_paddle.training.prefetch import pinned_ahead
 from alphafold_paddle.training.step import Trainer
 
 
@@ -29,4 +31,5 @@ class Batches:
     def load(self, steps: Iterable[int]) -> Generator[Example, None, None]:
         """Close the generator to stop the workers."""
         places = ((step, slot) for step in steps for slot in self.slots)
-        return load_examples(self.maker, places, self.flags.num_workers)
+        examples = load_examples(self.maker, places, self.flags.num_workers)
+        return pinned_ahead(examples) if on_gpu() else examples

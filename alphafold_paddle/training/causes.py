@@ -8,8 +8,9 @@ from typing import TypeVar
 
 from alphafold_paddle.errors import Failure, UserError
 from alphafold_paddle.training.job import Job
+from ppfleetx_ext.degrees import LayoutError
 from ppfleetx_ext.meeting import RankLost
-from ppfleetx_ext.scg import LayoutError, Mesh
+from ppfleetx_ext.scg import Mesh
 
 T = TypeVar("T")
 
@@ -43,7 +44,7 @@ def memory_advice(job: Job) -> str:
         "data.common.max_extra_msa": config.data.common.max_extra_msa,
     }
     savings = [f"raise --dap_degree ({flags.dap_degree})"]
-    if (flags.precision, flags.amp_level) != ("bf16", "O2"):
+    if not (flags.precision.endswith("16") and flags.amp_level == "O2"):
         savings.append("use --precision bf16 --amp_level O2")
     if not config.model.global_config.use_remat:
         savings.append("--set model.global_config.use_remat=true")

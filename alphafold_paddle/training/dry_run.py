@@ -13,7 +13,7 @@ from alphafold_paddle.training.checkpoints.resume import refuse_another_run
 from alphafold_paddle.training.evaluation import Evaluator
 from alphafold_paddle.training.loggers import open_loggers
 from alphafold_paddle.training.ranks import on_first_rank
-from alphafold_paddle.training.schedules import next_rates
+from alphafold_paddle.training.schedules import next_loss_scale, next_rates
 from alphafold_paddle.training.startup import Start
 
 logger = logging.getLogger(__name__)
@@ -32,11 +32,11 @@ def dry_run(begun: Start) -> None:
 
     with open_loggers(job.flags, trainer.mesh, steps=None) as log:
         with closing(Batches(job, trainer).load([step])) as examples:
-            lr = next_rates(job.train, progress)
-            log.step(result := trainer.step(step, examples, job.flags.local_batch, lr))
+            lr, scale = next_rates(job.train, progress), next_loss_scale(job.train, progress, job.flags.precision)
+            log.step(result := trainer.step(step, examples, job.flags.local_batch, lr, scale))
         if result.too_large:
             raise UserError(f"memory ran out for {listing(result.too_large)}: {memory_advice(job)}")
-        if result.skipped:
+        if result.skipped and not result.overflowed:
             for example in result.examples:
                 logger.info(f"{example.name}: {example.terms}")
             culprits = listing(result.not_finite) or "the batch as a whole"

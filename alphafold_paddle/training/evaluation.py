@@ -30,7 +30,6 @@ from alphafold_paddle.training.job import Job
 from alphafold_paddle.training.ranks import require_same_chain
 from alphafold_paddle.training.results import ChainResult, EvaluationResult, structures_folder
 from alphafold_paddle.training.step import Trainer
-from ppfleetx_ext.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -107,7 +106,7 @@ class Evaluator:
         model, ops, mesh, last = self.trainer.model, self.trainer.ops, self.trainer.mesh, passes[-1]
         if (chunk := largest_chunk(model, last, ops, mesh, with_loss=True)) is None:
             return None
-        outputs = infer(model, passes, ops, Layout(mesh), chunk)
+        outputs = infer(model, passes, ops, self.trainer.layout, chunk)
         labels = make_labels(last["aatype"], truth.positions, truth.mask, truth.resolution)
         with paddle.no_grad():
             inputs, heads = Inputs.from_features(last), model.config.model.heads

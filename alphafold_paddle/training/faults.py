@@ -24,8 +24,11 @@ class FaultCounter:
         progress = self.progress
         if result.too_large:
             logger.warning(f"Step {result.step} goes without {listing(result.too_large)}: out of memory")
-        progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if result.skipped else 0
         progress.skipped_steps += result.skipped
+        if result.overflowed:  # no fault: that is how the scale is found
+            logger.info(f"Step {result.step} is skipped: fp16 overflowed, so the loss scale is {progress.loss_scale:g}")
+            return
+        progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if result.skipped else 0
         if result.skipped and result.computed:
             culprits = listing(result.not_finite) or "the batch as a whole"
             logger.warning(f"Step {result.step} is skipped: the loss or gradient of {culprits} is not finite")

@@ -1,12 +1,11 @@
 """The parameters that are trained, and their gradients, as views into two flat fp32 buffers.
 
-Syncing, clipping and updating are then a few operations, not one for each of 4,600 tensors. The private
-calls that make a view are all in this file.
+Syncing, clipping and updating are then a few operations, not one for each of 4,600 tensors.
 """
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -15,9 +14,9 @@ from paddle import Tensor
 
 from alphafold_paddle.arrays import Array, Arrays
 from alphafold_paddle.config.train import DEFAULT_GROUP
-from ppfleetx_ext.gradients import FlatGradient, split_axes
-
-ALIGNMENT = 64  # elements; GPU kernels load aligned vectors. The gaps hold zeros.
+from alphafold_paddle.ops.autograd import slice_of
+from alphafold_paddle.weights.selection import aligned
+from ppfleetx_ext.gradients import Bucket, Run, split_axes
 
 
 class Segment(NamedTuple):
@@ -27,57 +26,53 @@ class Segment(NamedTuple):
     start: int
     end: int
 
-    def of(self, buffer: Tensor) -> Tensor:
-        return _view(buffer, self.start, [self.end - self.start])
+    def of(self, buffer: Tensor, first: int = 0) -> Tensor:
+        """`first` is where a buffer that is a shard begins."""
+        return slice_of(buffer, self.start - first, [self.end - self.start])
 
 
 class FlatParameters:
-    def __init__(self, parameters_by_name: Mapping[str, Tensor], group_of: Mapping[str, str] | None = None) -> None:
-        """`group_of` names each parameter's group in the optimizer."""
+    def __init__(
+        self, parameters_by_name: Mapping[str, Tensor], group_of: Mapping[str, str] | None = None, shards: int = 1
+    ) -> None:
+        """`group_of` names each parameter's group in the optimizer. The buffers can be cut into equal `shards`."""
         groups = group_of or dict.fromkeys(parameters_by_name, DEFAULT_GROUP)
         # Parameters whose gradients the same ranks sum lie together, and within those, each group's.
         named = dict(sorted(parameters_by_name.items(), key=lambda item: (split_axes(item[1]), groups[item[0]])))
-        parameters = list(named.values())
-        sizes = [math.ceil(math.prod(p.shape) / ALIGNMENT) * ALIGNMENT for p in parameters]
-        starts = list(itertools.accumulate(sizes, initial=0))
         self.shapes = {name: list(parameter.shape) for name, parameter in named.items()}
-        self._starts = dict(zip(named, starts, strict=False))
-        self.values, gradient = paddle.zeros([starts[-1]]), paddle.zeros([starts[-1]])
+        starts = list(itertools.accumulate((aligned(math.prod(shape)) for shape in self.shapes.values()), initial=0))
+        self._places = {name: Run(split_axes(named[name]), *starts[i : i + 2]) for i, name in enumerate(named)}
+        self.values = paddle.zeros([aligned(starts[-1], shards)])
+        # Backward passes add into it. Clear it with `zero_`: `clear_gradients` would detach the views.
+        self.gradient = paddle.zeros_like(self.values)
 
-        for parameter, start in zip(parameters, starts, strict=False):
-            view = _view(self.values, start, parameter.shape)
+        for parameter, start in zip(named.values(), starts, strict=False):
+            view = slice_of(self.values, start, parameter.shape)
             paddle.assign(parameter.detach(), view)
             view._share_buffer_to(parameter)
-            parameter._copy_gradient_from(_view(gradient, start, parameter.shape))
+            parameter._copy_gradient_from(slice_of(self.gradient, start, parameter.shape))
 
         self.segments = []
-        for group, places in itertools.groupby(range(len(named)), [groups[name] for name in named].__getitem__):
-            members = list(places)
-            self.segments.append(Segment(group, starts[members[0]], starts[members[-1] + 1]))
+        for group, members in itertools.groupby(named, groups.__getitem__):
+            places = [self._places[name] for name in members]
+            self.segments.append(Segment(group, places[0].start, places[-1].end))
 
-        runs, start = [], 0
-        for axes, run in itertools.groupby(zip(parameters, sizes, strict=True), lambda x: split_axes(x[0])):
-            size = sum(size for _, size in run)
-            runs.append((axes, _view(gradient, start, [size])))
-            start += size
-        # Backward passes add into it. Clear it with `zero_`: `clear_gradients` would detach the views.
-        self.gradient = FlatGradient(gradient, runs)
+    def bucket(self, names: Container[str]) -> Bucket:
+        """The gradients of these parameters, in as few runs as can be."""
+        runs: list[Run] = []
+        for place in (place for name, place in self._places.items() if name in names):
+            follows = runs and (runs[-1].axes, runs[-1].end) == (place.axes, place.start)
+            runs.append(runs.pop()._replace(end=place.end) if follows else place)
+        return Bucket(self.gradient, runs)
 
     def unpack(self, buffer: Array) -> Arrays:
         """Each parameter's view of a copy of a flat buffer."""
         return {
-            name: buffer[self._starts[name] :][: math.prod(shape)].reshape(shape) for name, shape in self.shapes.items()
+            name: buffer[self._places[name].start :][: math.prod(shape)].reshape(shape)
+            for name, shape in self.shapes.items()
         }
 
-    def fill(self, buffer: Tensor, values: Arrays) -> None:
-        """Set a flat buffer, in place."""
-        views = self.unpack(whole := np.zeros(buffer.shape, np.float32))
-        for name, view in views.items():
+    def pack(self, values: Arrays) -> Array:
+        for name, view in self.unpack(whole := np.zeros(self.values.shape, np.float32)).items():
             view[...] = values[name]
-        paddle.assign(paddle.to_tensor(whole), buffer)
-
-
-def _view(buffer: Tensor, start: int, shape: Sequence[int]) -> Tensor:
-    view = buffer._slice(start, start + math.prod(shape))
-    view.get_tensor()._set_dims(list(shape))
-    return view
+        return whole

@@ -14,15 +14,17 @@ from alphafold_paddle.training.checkpoints.saver import Saver
 from alphafold_paddle.training.dry_run import dry_run
 from alphafold_paddle.training.evaluation import Evaluator
 from alphafold_paddle.training.faults import FaultCounter
+from alphafold_paddle.training.garbage import collecting_on_schedule
 from alphafold_paddle.training.job import Job
 from alphafold_paddle.training.loggers import Logger, open_loggers
 from alphafold_paddle.training.ranks import require_same_weights
 from alphafold_paddle.training.record import write_status
 from alphafold_paddle.training.replay import save_for_replay
-from alphafold_paddle.training.schedules import next_rates, plateau_metric
+from alphafold_paddle.training.schedules import next_loss_scale, next_rates, plateau_metric
 from alphafold_paddle.training.startup import Start, prepare_folders, started
 from alphafold_paddle.training.step import Trainer
 from alphafold_paddle.training.stopping import StopRequests
+from alphafold_paddle.training.tracing import Tracer
 
 logger = logging.getLogger(__name__)
 
@@ -100,12 +102,16 @@ class _Loop:
             closing(self.saver),
             closing(self.batches.load(self.steps)) as examples,
             open_loggers(self.flags, self.trainer.mesh, self.steps) as log,
+            collecting_on_schedule() as collect_garbage,
+            closing(Tracer(self.flags, self.steps, self.trainer.mesh.world.rank)) as tracer,
         ):
             try:
                 if evaluate_first:
                     self._evaluate(log)
                 for step in self.steps:
-                    self._step(step, examples, log)
+                    with tracer.around(step):
+                        self._step(step, examples, log)
+                    collect_garbage(step)
             except Stopped:
                 # An unfinished step has changed only the gradient, so the buffers are still the last step's.
                 if self.flags.save_step and self.progress.step >= self.steps.start:
@@ -115,9 +121,9 @@ class _Loop:
 
     def _step(self, step: int, examples: Iterator[Example], log: Logger) -> None:
         flags, trainer, progress = self.flags, self.trainer, self.progress
-        lr = next_rates(self.job.train, progress)
-        result = trainer.step(step, self._unless_stopped(examples), flags.local_batch, lr)
-        progress.step = step
+        lr, scale = next_rates(trainer.train, progress), next_loss_scale(trainer.train, progress, flags.precision)
+        result = trainer.step(step, self._unless_stopped(examples), flags.local_batch, lr, scale)
+        progress.note_step(result, trainer.train.loss_scale.growth_steps)
         log.step(result)
         self.faults.note(result)
         if saves := self._is_due(step, flags.save_step):

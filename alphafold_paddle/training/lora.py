@@ -13,20 +13,19 @@ from paddle.base.framework import EagerParamBase
 
 from alphafold_paddle.arrays import Array, Arrays
 from alphafold_paddle.randomness import Key
+from alphafold_paddle.weights.selection import as_matrix
 from ppfleetx_ext.gradients import split_axes
-
-PROJECTIONS = ("weights", "query_w", "key_w", "value_w", "gating_w", "output_w")
 
 
 class Adapter:
     def __init__(self, name: str, weights: Tensor, rank: int, scale: float, seed: int) -> None:
         """B starts at zero, so the model starts as it was."""
         self.name, self.weights, self.scale = name, weights, scale
-        inputs = math.prod(weights.shape[:-1]) if name.endswith("output_w") else weights.shape[0]
-        self.base = weights.detach().clone().reshape([inputs, -1])
+        inputs, outputs = as_matrix(name, weights.shape)
+        self.base = weights.detach().clone().reshape([inputs, outputs])
         first = Key(seed).at("lora", name).rng().standard_normal((inputs, rank), np.float32) / math.sqrt(inputs)
         self.a, self.b = (
-            EagerParamBase.from_tensor(x) for x in (paddle.to_tensor(first), paddle.zeros([rank, self.base.shape[1]]))
+            EagerParamBase.from_tensor(x) for x in (paddle.to_tensor(first), paddle.zeros([rank, outputs]))
         )
         self.a.split_axes = self.b.split_axes = split_axes(weights)
 

@@ -3,14 +3,15 @@
 import math
 from dataclasses import dataclass, field
 
-from alphafold_paddle.training.results import EvaluationResult
+from alphafold_paddle.training.results import EvaluationResult, StepResult
 
 
 @dataclass
 class Progress:
     step: int  # the last that was finished
     schedule_offset: int = 0  # the schedule's position, less the step's number
-    loss_scale: float = 1.0  # fp32 and bf16 need none
+    loss_scale: float = 1.0
+    steps_at_scale: int | None = None  # None until a step in fp16, which alone scales its loss
     skipped_steps: int = 0
     skipped_in_a_row: int = 0
     failed: list[str] = field(default_factory=list)  # chains that could not be read
@@ -21,6 +22,17 @@ class Progress:
     plateau_best: float | None = None  # negated if lower is better
     plateau_waited: int = 0  # evaluations since it was reached, or since the last cut
     plateau_step: int = -1  # of the last that was counted, which a resumed run takes again
+
+    def note_step(self, result: StepResult, growth_steps: int) -> None:
+        """The loss scale is halved by an overflow, and doubled after so many steps without one."""
+        self.step = result.step
+        if result.loss_scale is None:
+            return
+        self.loss_scale, self.steps_at_scale = result.loss_scale, (self.steps_at_scale or 0) + (not result.skipped)
+        if result.overflowed:
+            self.loss_scale, self.steps_at_scale = max(result.loss_scale / 2, 1.0), 0
+        elif self.steps_at_scale >= growth_steps:
+            self.loss_scale, self.steps_at_scale = result.loss_scale * 2, 0
 
     def note_evaluation(self, result: EvaluationResult, metric: str | None) -> None:
         if (merit := _merit(result, metric)) is not None and metric:

@@ -27,9 +27,9 @@ def on_first_rank(mesh: Mesh, work: Callable[[], T]) -> T:
 
 def require_same_chain(name: str | None, mesh: Mesh) -> None:
     """The ranks of a replica each read the chain. If a read fails on one alone, their shards would not fit."""
-    for group in (mesh.bp, mesh.dap):
-        if len(set(names := group.all_gather_objects(name))) > 1:
-            found = ", ".join(f"rank {rank}: {name or 'none'}" for rank, name in zip(group.ranks, names, strict=True))
+    for group in mesh.replica:
+        if len({*(names := group.share_texts(name or "none").values())}) > 1:
+            found = ", ".join(f"rank {rank}: {name}" for rank, name in zip(group.ranks, names, strict=True))
             raise UserError(f"ranks that share a chain read different ones ({found}): do all see the same files?")
 
 

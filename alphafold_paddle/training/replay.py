@@ -9,7 +9,7 @@ import numpy as np
 
 from alphafold_paddle.data.examples import Example, ExampleMaker
 from alphafold_paddle.errors import UserError, writing
-from alphafold_paddle.training.checkpoints.saver import Snapshot
+from alphafold_paddle.training.checkpoints.saver import Snapshot, host_copies
 from alphafold_paddle.training.job import Job
 from alphafold_paddle.training.progress import Progress
 from alphafold_paddle.training.ranks import on_first_rank
@@ -19,7 +19,7 @@ from alphafold_paddle.weights.checkpoint import write_checkpoint
 
 def save_for_replay(job: Job, trainer: Trainer, progress: Progress, maker: ExampleMaker) -> str:
     """Keep the batch of `progress.step`, which was skipped. Returns a sentence that says where it is."""
-    step = progress.step
+    step, buffers = progress.step, host_copies(trainer.optimizer, trainer.mesh.world.rank == 0)
 
     def save() -> Path:
         with writing(job.flags.log_dir, "the batch to"):
@@ -30,7 +30,7 @@ def save_for_replay(job: Job, trainer: Trainer, progress: Progress, maker: Examp
                 np.savez_compressed(folder / f"example_{slot}.npz", **_arrays(maker(step, slot)))
         # A skipped step changes no buffer, so this is also the state that it began with.
         before = replace(progress, step=step - 1, skipped_steps=progress.skipped_steps - 1, skipped_in_a_row=0)
-        write_checkpoint(folder / "checkpoint", Snapshot(job, trainer, before).checkpoint())
+        write_checkpoint(folder / "checkpoint", Snapshot(job, trainer, before, buffers).checkpoint())
         return folder
 
     try:

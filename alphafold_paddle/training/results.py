@@ -25,6 +25,7 @@ class ExampleResult:
     finite: bool  # its loss and its gradient
     rejections: list[Rejection]  # the chains that it took the place of
     scores: dict[str, float] = field(default_factory=dict)  # of its crop, at the steps that are scored
+    flops: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,20 @@ class StepResult:
     skipped: bool
     seconds: dict[str, float]  # this rank's, by phase
     group_rates: dict[str, float] = field(default_factory=dict)  # `lr` is the default group's
+    loss_scale: float | None = None  # in fp16
+    peak_memory: int = 0  # this rank's, since it started
+
+    @property
+    def overflowed(self) -> bool:
+        """Whether the step was skipped for what a smaller loss scale may mend."""
+        return self.skipped and (self.loss_scale or 1) > 1 and math.isfinite(self.terms["loss"])
+
+    @property
+    def speed(self) -> dict[str, float]:
+        """Of all the ranks together, but for the memory."""
+        seconds, flops = sum(self.seconds.values()), sum(example.flops for example in self.computed)
+        rates = {"examples_per_second": len(self.examples) / seconds, "flops_per_second": flops / seconds}
+        return rates | {"peak_memory_bytes": self.peak_memory}
 
     @property
     def terms(self) -> dict[str, float]:
@@ -47,7 +62,8 @@ class StepResult:
 
     @property
     def rates(self) -> dict[str, float]:
-        return {"lr": self.lr} | {f"lr_{name}": rate for name, rate in self.group_rates.items()}
+        scale = {"loss_scale": self.loss_scale} if self.loss_scale else {}
+        return {"lr": self.lr} | {f"lr_{name}": rate for name, rate in self.group_rates.items()} | scale
 
     @property
     def scores(self) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""Learning rates: a warm-up, and then steps, a cosine, or cuts when evaluation stops improving."""
+"""Learning rates: a warm-up, and then steps, a cosine, or cuts when evaluation stops improving. And the loss scale."""
 
 import math
 
@@ -30,6 +30,12 @@ def next_rates(train: ConfigDict, progress: Progress) -> dict[str, float]:
         train.optimizer.plateau.factor**progress.plateau_cuts,
     )
     return {name: learning_rate(group, position, factor) for name, group in parameter_groups(train).items()}
+
+
+def next_loss_scale(train: ConfigDict, progress: Progress, precision: str) -> float:
+    if precision != "fp16":
+        return 1.0
+    return train.loss_scale.initial if progress.steps_at_scale is None else progress.loss_scale
 
 
 def plateau_metric(train: ConfigDict) -> str | None:

@@ -15,6 +15,10 @@ from alphafold_paddle.formats.files import claimed
 from alphafold_paddle.model.alphafold import AlphaFold
 from alphafold_paddle.ops.precision import Precision
 from alphafold_paddle.ops.select import select_ops
+from alphafold_paddle.ops.upload import on_gpu
+from alphafold_paddle.planning.memory import peak_memory
+from alphafold_paddle.planning.setup import Setup, Weights
+from alphafold_paddle.training.causes import memory_advice
 from alphafold_paddle.training.checkpoints.resume import (
     Origin,
     find_origin,
@@ -60,12 +64,14 @@ def started(job: Job) -> Iterator[Start]:
     device, warning = runtime.select_device(flags.device)
     if warning:
         logger.warning(warning)
-    mesh = init_mesh(flags.dap_degree, flags.bp_degree)
+    mesh = init_mesh(flags.dap_degree, flags.bp_degree, flags.stage_degree)
     with lifeline(mesh.world), ExitStack() as claims:
         on_first_rank(mesh, lambda: _claim_folders(flags, claims))
         begun = _start(job, mesh)
         for line in _summary(begun, device):
             logger.info(line)
+        if not flags.only_test:
+            _warn_if_too_large(begun)
         yield begun
 
 
@@ -84,8 +90,7 @@ def _start(job: Job, mesh: Mesh) -> Start:
     else:
         job = keep_global_batch(job, origin, mesh.dp.size)
         seed = flags.seed if "step" in flags.reset and flags.seed is not None else origin.seed
-    # Which example finds too little memory depends on the machine, and not on the seed.
-    trainer = Trainer(model, job.train, ops, mesh, seed, skips_too_large=not flags.deterministic)
+    trainer = Trainer(model, job.train, ops, mesh, seed, job.flags)
     trainer.loss.extra_terms = job.loss_terms
     progress = restore(job, trainer, origin) if origin else Progress(step=flags.start_step - 1)
     return Start(job, trainer, progress, origin)
@@ -134,6 +139,17 @@ def _claim_folders(flags: Flags, claims: ExitStack) -> None:
             tempfile.TemporaryFile(dir=nearest).close()
     if saves and not flags.dry_run:
         claims.enter_context(claimed(flags.model_dir, "--model_dir"))
+
+
+def _warn_if_too_large(begun: Start) -> None:
+    job, trainer = begun.job, begun.trainer
+    weights, degrees = Weights.of(trainer.model, job.train), trainer.mesh.degrees
+    memory = peak_memory(Setup.of(job.flags, job.config, job.train, weights, degrees, trainer.ops.name, on_gpu()))
+    if memory.activations > (free := runtime.free_device_bytes()):
+        logger.warning(
+            f"This may not fit: a step needs about {memory.activations / 2**30:,.1f} GiB more on a rank, and "
+            f"{free / 2**30:,.1f} GiB are free. `alphafold-paddle plan` compares layouts; or {memory_advice(job)}"
+        )
 
 
 def _summary(begun: Start, device: str) -> list[str]:

@@ -16,9 +16,8 @@ class StopRequests(StopSignals):
 
     def check(self) -> None:
         """Raise on every rank if any has been asked to stop. All ranks must call it together."""
-        for reason in self.world.all_gather_objects(self._own_reason()):
-            if reason:
-                raise Stopped(reason)
+        for reason in self.world.share_texts(self._own_reason()).values():
+            raise Stopped(reason)
 
     def _own_reason(self) -> str | None:
         if mailbox.STOP in mailbox.Mailbox.of_this_process():

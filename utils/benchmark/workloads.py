@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 
 from alphafold_paddle.arrays import Array
 from alphafold_paddle.chemistry import atoms
+from alphafold_paddle.config.flags import Flags
 from alphafold_paddle.config.model import load_model_config
 from alphafold_paddle.config.train import load_train_config
 from alphafold_paddle.data.examples import Example
@@ -45,7 +46,7 @@ def block(ops: Ops, n_seq: int, n_res: int) -> Callable[[], float]:
     masks = [GridMask(paddle.ones(shape[:2]), Context()) for shape in shapes]
 
     def run() -> float:
-        flat.gradient.buffer.zero_()
+        flat.gradient.zero_()
         leaves = [x.detach() for x in inputs]
         for leaf in leaves:
             leaf.stop_gradient = False
@@ -65,8 +66,8 @@ def step(
 ) -> Callable[[], float]:
     """The templates' rows come on top of `n_seq`. No row, residue or template is padding."""
     model = _model("model_1", n_seq, blocks, n_extra, n_templ)
-    trainer, steps = Trainer(model, load_train_config(None), ops, Mesh(), seed=0), itertools.count()
-    example = _random_example(model.config, n_res, n_seq + n_extra, n_templ, recycles)
+    trainer, steps = Trainer(model, load_train_config(None), ops, Mesh(), 0, Flags()), itertools.count()
+    example = random_example(model.config, n_res, n_seq + n_extra, n_templ, recycles)
     return lambda: trainer.step(next(steps), iter([example]), 1, lr=1e-4).terms["loss"]
 
 
@@ -75,7 +76,7 @@ def predict(
 ) -> Callable[[], float]:
     """As the command runs the model. It returns pTM."""
     model = _model("model_1_ptm", n_seq, blocks, n_extra, n_templ)
-    passes = _random_example(model.config, n_res, n_seq + n_extra, n_templ, recycles).features
+    passes = random_example(model.config, n_res, n_seq + n_extra, n_templ, recycles).features
     ctx = Context(ops, chunk_size=model.config.model.global_config.subbatch_size)
 
     def run() -> float:
@@ -98,7 +99,7 @@ def _model(preset: str, n_seq: int, blocks: int, n_extra: int, n_templ: int) -> 
     return model
 
 
-def _random_example(config: ConfigDict, n_res: int, depth: int, n_templ: int, recycles: int) -> Example:
+def random_example(config: ConfigDict, n_res: int, depth: int, n_templ: int, recycles: int) -> Example:
     """A random sequence on a random walk, through the product's feature pipeline."""
     rng = np.random.default_rng(0)
 

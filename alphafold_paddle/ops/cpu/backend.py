@@ -8,20 +8,10 @@ from typing import ClassVar
 import paddle
 from paddle import Tensor
 
+from alphafold_paddle.ops import shapes
+from alphafold_paddle.ops.autograd import differentiable, view_of
 from alphafold_paddle.ops.cpu import kernels
-from alphafold_paddle.ops.cpu.autograd import differentiable
 from alphafold_paddle.ops.plain import AdamStep, Ops
-from alphafold_paddle.ops.recompute import view_of
-
-
-def _check(holds: bool, op: str, *tensors: Tensor | None) -> None:
-    """The kernels trust their sizes, so a mismatch must stop here."""
-    if not holds:
-        raise ValueError(f"{op}: the shapes {[x.shape for x in tensors if x is not None]} do not fit")
-
-
-def _fits(x: Tensor | None, shape: Sequence[int]) -> bool:
-    return x is None or list(x.shape) == list(shape)
 
 
 @dataclass(frozen=True)
@@ -29,15 +19,15 @@ class CpuOps(Ops):
     name: ClassVar[str] = "fused"
 
     def linear(self, x: Tensor, weights: Tensor, bias: Tensor | None = None, rectify: bool = False) -> Tensor:
-        _check(x.shape[-1] == weights.shape[0] and _fits(bias, weights.shape[1:]), "linear", x, weights, bias)
+        shapes.linear(x, weights, bias)
         return self._gemm(x, weights, bias, rectify, batch=1)
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
-        _check(_fits(a, [b.shape[0], a.shape[1], b.shape[1]]), "matmul", a, b)
+        shapes.matmul(a, b)
         return self._gemm(a, b, None, False, batch=a.shape[0])
 
     def _gemm(self, a: Tensor, b: Tensor, bias: Tensor | None, rectify: bool, batch: int) -> Tensor:
-        m, (k, n), bf16 = math.prod(a.shape[:-1]) // batch, b.shape[-2:], self.precision.bf16_products
+        m, (k, n), bf16 = math.prod(a.shape[:-1]) // batch, b.shape[-2:], self.precision.half_products
 
         def forward() -> Tensor:
             shape, dtype = [*a.shape[:-1], n], self.precision.activations
@@ -56,7 +46,7 @@ class CpuOps(Ops):
         return differentiable(forward, backward, a, b, bias)
 
     def layer_norm(self, x: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
-        _check(_fits(scale, x.shape[-1:]) and _fits(offset, x.shape[-1:]), "layer_norm", x, scale, offset)
+        shapes.layer_norm(x, scale, offset)
         return differentiable(
             lambda: kernels.layer_norm(x, scale, offset, self.precision.activations),
             lambda grad: kernels.layer_norm_backward(x, scale, offset, grad),
@@ -66,9 +56,10 @@ class CpuOps(Ops):
     def project(
         self, x: Tensor, scale: Tensor, offset: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]
     ) -> tuple[Tensor, ...]:
-        width, norm, bf16 = x.shape[-1], (scale, offset), self.precision.bf16_products
-        fit = all(w.shape[0] == width and _fits(b, w.shape[1:]) for w, b in zip(weights, biases, strict=True))
-        _check(fit and _fits(scale, [width]) and _fits(offset, [width]), "project", x, *norm, *weights, *biases)
+        norm, bf16 = (scale, offset), self.precision.half_products
+        for layer in zip(weights, biases, strict=True):
+            shapes.linear(x, *layer)
+        shapes.layer_norm(x, *norm)
         return differentiable(
             lambda: tuple(kernels.project(x, norm, weights, biases, self.precision.activations, bf16)),
             lambda *grads: kernels.project_backward(x, norm, weights, biases, grads, bf16),
@@ -78,10 +69,8 @@ class CpuOps(Ops):
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, bias: Tensor | None = None, gate: Tensor | None = None
     ) -> Tensor:
-        (b, n_q, h, c), n_k, c_v = q.shape, v.shape[1], v.shape[3]
-        inputs, bf16 = [q, k, v, mask.astype("float32"), bias, gate], self.precision.bf16_products
-        shapes = [[b, n_k, h, c], [b, n_k, h, c_v], [b, n_k], [h, n_q, n_k], [b, n_q, h, c_v]]
-        _check(all(map(_fits, inputs[1:], shapes)), "attention", *inputs)
+        inputs, bf16 = [q, k, v, mask.astype("float32"), bias, gate], self.precision.half_products
+        shapes.attention(q, k, v, mask, bias, gate)
         saved: list[Tensor] = []
 
         def forward() -> Tensor:
@@ -94,7 +83,7 @@ class CpuOps(Ops):
         )
 
     def by_channel(self, x: Tensor, logits: Tensor | None, factor: Tensor) -> Tensor:
-        _check(x.ndim == 3 and _fits(logits, x.shape) and _fits(factor, x.shape[:2]), "by_channel", x, logits, factor)
+        shapes.by_channel(x, logits, factor)
         out, dtype = kernels.by_channel(x, logits, factor, self.precision.activations), x.dtype
         return differentiable(
             lambda: view_of(out), lambda grad: kernels.by_channel_backward(out, logits, factor, grad, dtype), x, logits
@@ -102,10 +91,10 @@ class CpuOps(Ops):
 
     def triangle_product(self, left: Tensor, right: Tensor) -> Tensor:
         (rows, c, depth), columns = left.shape, right.shape[0]
-        _check(_fits(right, [columns, c, depth]), "triangle_product", left, right)
+        shapes.triangle_product(left, right)
 
         def product(a: Tensor, b: Tensor, m: int, k: int, n: int, dtype: paddle.dtype, **turned: bool) -> Tensor:
-            bf16 = self.precision.bf16_products
+            bf16 = self.precision.half_products
             return kernels.gemm(a, b, (c, m, k, n), [m, c, n], dtype, bf16, batch_inside=True, **turned)  # type: ignore[arg-type]
 
         def forward() -> Tensor:
@@ -118,10 +107,8 @@ class CpuOps(Ops):
         return self.swap(differentiable(forward, backward, left, right), 1)
 
     def outer_product(self, left: Tensor, right: Tensor, weights: Tensor, bias: Tensor, factor: Tensor) -> Tensor:
-        (rows, c, depth), columns, bf16 = left.shape, right.shape[0], self.precision.bf16_products
-        shapes = [[columns, c, depth], [c, c, bias.shape[0]], [rows, columns]]
-        _check(all(map(_fits, (right, weights, factor), shapes)), "outer_product", left, right, weights, bias, factor)
-        inputs = [left, right, weights, bias, factor]
+        shapes.outer_product(left, right, weights, bias, factor)
+        inputs, bf16 = [left, right, weights, bias, factor], self.precision.half_products
         return differentiable(
             lambda: kernels.outer_product(inputs, self.precision.activations, bf16),
             lambda grad: kernels.outer_product_backward(inputs, grad, bf16),
@@ -129,9 +116,7 @@ class CpuOps(Ops):
         )
 
     def gate(self, x: Tensor, logits: Tensor | None = None, factor: Tensor | None = None) -> Tensor:
-        shape = (x if logits is None else logits).shape
-        spreads = _fits(x, shape) or _fits(x, [*shape[:-2], 1, shape[-1]])
-        _check(spreads and _fits(factor, shape[:-1]), "gate", x, logits, factor)
+        shapes.gate(x, logits, factor)
         return differentiable(
             lambda: kernels.gate(x, logits, factor, self.precision.activations),
             lambda grad: kernels.gate_backward(x, logits, factor, grad),
@@ -141,15 +126,15 @@ class CpuOps(Ops):
     def add(self, x: Tensor, update: Tensor, keep: Tensor | None = None) -> Tensor:
         return self._add(x, update, keep, may_share=False)
 
-    def residual(self, x: Tensor, sublayer: Callable[[Tensor], Tensor], keep: Tensor | None = None) -> Tensor:
+    def residual(
+        self, x: Tensor, sublayer: Callable[[Tensor, Ops], Tensor], keep: Tensor | None, bias: Tensor | None
+    ) -> Tensor:
         skip, branch = self._fork(x, second_is_ours=True)
-        return self._add(skip, sublayer(branch), keep, may_share=True)
+        return self._add(skip, sublayer(branch, self), keep, may_share=True)
 
     def _add(self, x: Tensor, update: Tensor, keep: Tensor | None, may_share: bool) -> Tensor:
         """Paddle sums gradients in place, so the two may be one tensor only if neither input has another reader."""
-        a, b, c = x.shape
-        spreads = any(_fits(keep, [rows, columns, c]) for rows in (a, 1) for columns in (b, 1))
-        _check(_fits(update, x.shape) and spreads, "add", x, update, keep)
+        shapes.add(x, update, keep)
         x_dtype, update_dtype = x.dtype, update.dtype  # so that the backward pass holds on to neither
 
         def backward(grad: Tensor) -> list[Tensor]:
@@ -183,12 +168,11 @@ class CpuOps(Ops):
         return differentiable(lambda: kernels.swap(x, axis), lambda grad: [kernels.swap(grad, axis)], x)
 
     def l2_norm(self, x: Tensor) -> Tensor:
-        _check(x.ndim == 1, "l2_norm", x)
-        return kernels.l2_norm(x)
+        return kernels.l2_norm(x.flatten())
 
     def adam_update(
         self, weights: Tensor, gradient: Tensor, first: Tensor, second: Tensor, average: Tensor | None, step: AdamStep
     ) -> None:
         buffers = [weights, gradient, first, second, average]
-        _check(all(_fits(x, weights.shape[:1]) for x in buffers), "adam_update", *buffers)
+        shapes.adam_update(weights, *buffers)
         kernels.adam_update(buffers, step)

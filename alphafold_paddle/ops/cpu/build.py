@@ -15,15 +15,12 @@ from pathlib import Path
 
 import paddle
 
+from alphafold_paddle.errors import KernelError
 from alphafold_paddle.runtime import cpu_description
 
 _SOURCES = Path(__file__).with_name("csrc")
 _FLAGS = ("-std=c++17", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-fPIC")
 _NATIVE = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
-
-
-class KernelError(RuntimeError):
-    """Why the fused kernels cannot be used, in one line."""
 
 
 def cache_dir() -> Path:

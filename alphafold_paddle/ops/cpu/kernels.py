@@ -10,9 +10,9 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from alphafold_paddle.ops.autograd import view_of
 from alphafold_paddle.ops.cpu.build import load_library
 from alphafold_paddle.ops.plain import LAYER_NORM_EPSILON, AdamStep
-from alphafold_paddle.ops.recompute import view_of
 from alphafold_paddle.runtime import num_threads
 
 MaybeTensor = Tensor | None

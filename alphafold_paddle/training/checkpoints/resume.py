@@ -86,7 +86,7 @@ def restore(job: Job, trainer: Trainer, origin: Origin) -> Progress:
     _restore_weights(trainer, origin, keeps_adapters="optimizer" not in flags.reset)
     if "optimizer" not in flags.reset:
         for name in ("adam_first", "adam_second"):
-            trainer.flat.fill(optimizer.buffers[name], _read_trained(origin, name, trainer.flat.shapes))
+            optimizer.load(name, trainer.flat.pack(_read_trained(origin, name, trainer.flat.shapes)))
         optimizer.updates = state["updates"]
 
     progress = saved = Progress(**state["progress"])
@@ -114,7 +114,7 @@ def _restore_weights(trainer: Trainer, origin: Origin, keeps_adapters: bool) -> 
         values = from_unfused(origin.path, read_tensors(origin.path, source), shapes)
         if factors and keeps_adapters:
             adapters = _read_trained(origin, LORA_FILES[source], factors | (bases if source == "weights" else {}))
-        flat.fill(trainer.optimizer.buffers[name], adapters | values)
+        trainer.optimizer.load(name, flat.pack(adapters | values))
         if name == "weights":
             for key, parameter in trainables.outside.items():
                 parameter.set_value(values[key])

@@ -7,13 +7,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
 
 import numpy as np
-import paddle
-from paddle import Tensor
 
 from alphafold_paddle.arrays import Arrays
+from alphafold_paddle.ops.upload import on_gpu
 from alphafold_paddle.training.checkpoints.shelf import Shelf
 from alphafold_paddle.training.checkpoints.upload import Uploader
 from alphafold_paddle.training.job import Job
+from alphafold_paddle.training.optimizer import Optimizer
 from alphafold_paddle.training.progress import Progress
 from alphafold_paddle.training.ranks import require_same_weights
 from alphafold_paddle.training.record import describe
@@ -25,9 +25,12 @@ from alphafold_paddle.weights.loading import save_weights
 logger = logging.getLogger(__name__)
 
 
-def _host_copies(buffers: dict[str, Tensor]) -> Arrays:
-    if paddle.get_device() != "cpu":
-        return {name: buffer.numpy() for name, buffer in buffers.items()}
+def host_copies(optimizer: Optimizer, wanted: bool) -> Arrays:
+    """The whole buffers, for the rank that wants them. All ranks call it together, since they may hold shards."""
+    buffers = optimizer.buffers
+    if on_gpu() or optimizer.shards.size > 1 or not wanted:
+        wholes = ((name, optimizer.whole(name)) for name in buffers)  # one at a time on the device
+        return {name: whole.numpy() for name, whole in wholes if wanted}
     # Fresh pages cost more than the copying, and NumPy, unlike Paddle, lets threads share that.
     with ThreadPoolExecutor(len(buffers)) as threads:
         return dict(zip(buffers, threads.map(np.copy, map(np.from_dlpack, buffers.values())), strict=True))
@@ -36,9 +39,9 @@ def _host_copies(buffers: dict[str, Tensor]) -> Arrays:
 class Snapshot:
     """A copy of a run's state in host memory, which any thread may write."""
 
-    def __init__(self, job: Job, trainer: Trainer, progress: Progress) -> None:
+    def __init__(self, job: Job, trainer: Trainer, progress: Progress, buffers: Arrays) -> None:
         self.state = {"progress": asdict(progress), "updates": trainer.optimizer.updates, **describe(job, trainer)}
-        self._buffers = _host_copies(trainer.optimizer.buffers)
+        self._buffers = buffers
         self._trainables = trainer.trainables
         self._outside = {name: parameter.numpy() for name, parameter in self._trainables.outside.items()}
         self._bases = {adapter.base_name: adapter.base.numpy() for adapter in self._trainables.adapters}
@@ -71,7 +74,7 @@ class Snapshot:
 
 
 class Saver:
-    """Every rank holds the same state, so the first alone writes. A failure is raised by the next call."""
+    """The first rank alone writes. A failure is raised by the next call."""
 
     def __init__(self, job: Job, trainer: Trainer) -> None:
         self.job, self.trainer, self.shelf = job, trainer, Shelf(job.flags.model_dir)
@@ -83,11 +86,10 @@ class Saver:
     def save(self, progress: Progress) -> None:
         """The state after `progress.step`, unless the folder has that step already. All ranks call it together."""
         require_same_weights(self.trainer.optimizer.weights, self.trainer.mesh, progress.step)
-        if not self._writes:
-            return
         self.wait()  # one copy in memory at a time
-        if progress.step not in self.shelf.contents():
-            self._start(functools.partial(self._write, progress.step, Snapshot(self.job, self.trainer, progress)))
+        if buffers := host_copies(self.trainer.optimizer, self._writes and progress.step not in self.shelf.contents()):
+            snapshot = Snapshot(self.job, self.trainer, progress, buffers)
+            self._start(functools.partial(self._write, progress.step, snapshot))
 
     def prune(self, progress: Progress) -> None:
         """With `keep_last`, remove all but the newest steps and the best; after any save that is under way."""

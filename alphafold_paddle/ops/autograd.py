@@ -1,5 +1,6 @@
-"""Making a pair of kernels one differentiable op."""
+"""Making a pair of kernels one differentiable op, and tensors that share another's memory."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -27,3 +28,19 @@ class _Fused(paddle.autograd.PyLayer):
 def differentiable(forward: Callable[[], Results], backward: Backward, *inputs: Tensor | None) -> Results:
     """Run `forward`; `backward(*grads)` gives a gradient for each of `inputs`, some of which may be absent."""
     return _Fused.apply(forward, backward, *inputs) if paddle.is_grad_enabled() else forward()
+
+
+def view_of(x: Tensor) -> Tensor:
+    """A new tensor on the same memory, for use inside a PyLayer.
+
+    Paddle takes an input that is handed through, even detached, for one that was changed in place; and a layer
+    that keeps its own result is never freed. `Tensor.reshape` would return x itself.
+    """
+    return paddle._C_ops.reshape(x, x.shape)
+
+
+def slice_of(buffer: Tensor, start: int, shape: Sequence[int]) -> Tensor:
+    """A writable stretch of a flat buffer. Paddle's own slices are copies, since we turn strided views off."""
+    view = buffer._slice(start, start + math.prod(shape))
+    view.get_tensor()._set_dims(list(shape))
+    return view

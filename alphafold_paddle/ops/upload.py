@@ -1,0 +1,24 @@
+"""From NumPy to the device. On a GPU, `paddle.to_tensor` would first wait for all the work that is queued."""
+
+import paddle
+from paddle import Tensor
+
+from alphafold_paddle.arrays import Array
+
+
+def on_gpu() -> bool:
+    return paddle.get_device() != "cpu"
+
+
+def pin(array: Array) -> Tensor:
+    """A copy in host memory that the device can read by itself."""
+    return paddle.to_tensor(array, place=paddle.CUDAPinnedPlace() if on_gpu() else None)
+
+
+def send(pinned: Tensor) -> Tensor:
+    """Queue its copy on the stream that computes. Paddle keeps the source alive until that is done."""
+    return pinned._copy_to(paddle.framework._current_expected_place(), False) if on_gpu() else pinned
+
+
+def upload(array: Array) -> Tensor:
+    return send(pin(array))

@@ -1,0 +1,48 @@
+"""Two stages on two ranks: each keeps the activations of its own half of a stack. They take turns, and save no time."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import paddle
+from paddle import Tensor
+
+from ppfleetx_ext.collectives import wanting_gradient
+from ppfleetx_ext.gradients import Bucket
+from ppfleetx_ext.transport import Group, Later
+
+Stage = Callable[..., Sequence[Tensor]]
+
+
+class Seam(NamedTuple):
+    """What the first stage hands to the second, which has to know it in advance."""
+
+    shapes: Sequence[Sequence[int]]
+    dtype: paddle.dtype
+    learns: bool  # whether the first stage has anything to do with a gradient
+
+
+class _HandOver(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx: Any, group: Group, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.group = group
+        return tuple(group.broadcast_(x.clone(), 0) for x in tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, ...]:
+        return tuple(ctx.group.broadcast_(grad.clone(), 1) for grad in grads)
+
+
+def run_stages(first: Stage, second: Stage, seam: Seam, group: Group) -> Sequence[Tensor]:
+    """`second(*first())`, which must keep the shapes. The result is current on the last rank alone."""
+    if group.size == 1:
+        return second(*first())
+    tensors = first() if group.rank == 0 else [paddle.empty(list(shape), seam.dtype) for shape in seam.shapes]
+    if seam.learns and paddle.is_grad_enabled():
+        tensors = [*map(wanting_gradient, tensors)]
+    tensors = _HandOver.apply(group, *tensors)
+    return second(*tensors) if group.rank == 1 else tensors
+
+
+def grad_sync(bucket: Bucket, group: Group) -> list[Later]:
+    """Start to join the two stages' gradients. It follows `dap.grad_sync`."""
+    return bucket.start_sum_over("stage", group)

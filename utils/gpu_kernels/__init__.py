@@ -1,0 +1,1 @@
+"""Proving the Triton kernels without Paddle."""
