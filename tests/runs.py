@@ -1,15 +1,12 @@
 """Training runs for the tests: in this process, as a command, and as real ranks under the launcher."""
 
 import contextlib
-import functools
 import json
 import os
 import shlex
-import shutil
 import signal
 import struct
 import subprocess
-import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +17,7 @@ from reference import ROOT, shared
 from tensorboardX.proto.event_pb2 import Event
 
 from alphafold_paddle.weights import checkpoint
+from utils.ranks import launcher, private_network
 
 
 @dataclass(frozen=True)
@@ -96,16 +94,6 @@ def train_here(folder, arguments, status=0):
     return Run(folder)
 
 
-@functools.cache
-def private_network():
-    """Paddle's store listens on every interface, so ranks get a network of their own where that is allowed."""
-    for options in ("-n", "-rn"):
-        prefix = ["unshare", options, "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-        if shutil.which("unshare") and subprocess.run([*prefix, "true"], capture_output=True).returncode == 0:
-            return prefix
-    return []
-
-
 def environment(more=None):
     found = os.environ | {"PYTHONPATH": str(ROOT)} | (more or {})
     found.pop("OMP_NUM_THREADS", None)
@@ -168,11 +156,6 @@ def together(*commands):
     jobs = "".join(f"{shlex.join(map(str, words))} & jobs+=($!); " for words in commands)
     script = jobs + 'for job in "${jobs[@]}"; do wait "$job"; statuses+=($?); done; echo "statuses: ${statuses[*]}"'
     return [*private_network(), "bash", "-c", script]
-
-
-def launcher(ranks, log_dir, *more):
-    words = [sys.executable, "-m", "paddle.distributed.launch", "--host", "127.0.0.1", "--nproc_per_node", ranks]
-    return [*words, "--log_dir", log_dir, *more]
 
 
 def command(words, timeout=900, env=None, cwd=None):

@@ -94,5 +94,6 @@ def test_the_wheel_runs_the_demo_outside_the_checkout_with_a_progress_bar(tmp_pa
         [site / "bin/alphafold-paddle", "demo", "--train_step", 2, "--kernels", "fused"], env=env, cwd=tmp_path
     )
     assert result.returncode == 0 and result.stderr == ""
-    assert all(text in result.stdout for text in ("2/2", "valid lDDT-CA", "2GTL", "homologues"))
+    assert all(text in result.stdout for text in ("2/2", "lDDT-CA 0.", "valid 0.", "examples/s", "2GTL", "homologues"))
+    assert result.stdout.endswith("demo_run/log/report.html\n") and (tmp_path / "demo_run/log/report.html").exists()
     assert (tmp_path / "demo_run/models/step_1.pdparams").exists()

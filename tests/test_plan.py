@@ -28,9 +28,9 @@ def plan(capsys):
 def test_a_blocks_flops_are_those_that_the_kernels_count():
     words = ["block", "--n-seq", 24, "--n-res", 40, "--by-op", "--warmup", 0, "--reps", 1]
     lines = command([sys.executable, "-m", "utils.benchmark", *words], cwd=ROOT).stdout.splitlines()
-    counted = sum(float(line.split()[4]) for line in lines if line.partition(" ")[0].endswith("_forward"))
+    counted = sum(float(words[4]) for words in map(str.split, lines[2:-3])) / 3  # forward and backward
     stack = stacks(load_model_config("initial"), Sizes(40, 24, 1, 0))[-1]
-    assert branch_flops(stack.msa_branch + stack.pair_branch, stack.c_z) / 1e9 == pytest.approx(counted, rel=0.03)
+    assert branch_flops(stack.msa_branch + stack.pair_branch, stack.c_z) / 1e9 == pytest.approx(counted, rel=0.02)
 
 
 def test_the_defaults_are_one_h100_for_each_rank_that_the_degrees_need(plan):

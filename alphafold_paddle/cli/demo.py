@@ -3,11 +3,12 @@
 import argparse
 import contextlib
 import logging
+import os
 import tempfile
 from pathlib import Path
 
 from alphafold_paddle import sample
-from alphafold_paddle.cli import train
+from alphafold_paddle.cli import report, train
 from alphafold_paddle.cli.parsing import path
 from alphafold_paddle.sample.dataset import CREDIT, write_dataset
 from alphafold_paddle.terminal import start_logging
@@ -51,3 +52,6 @@ def _train_on_sample(args: argparse.Namespace, data_folder: Path) -> None:
         logger.info(f"It was solved at {_RESOLUTION} A, so the confidence heads' resolution gate is widened from 3 A")
         logger.info("The evaluation chains are homologues of the training chains: scores show no generalisation")
     train.run(args)
+    is_first_rank = os.environ.get("PADDLE_TRAINER_ID", "0") == "0"
+    if is_first_rank and not args.dry_run and (args.log_dir / "metrics.jsonl").exists():
+        report.run(argparse.Namespace(log_dirs=[args.log_dir], out=None))

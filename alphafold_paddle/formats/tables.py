@@ -16,3 +16,8 @@ def write_table(path: Path, header: Iterable[str], rows: Iterable[Iterable[objec
         writer.writerow(f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA) else cell for cell in row)
     with replacing(path, "the table") as file:
         file.write(text.getvalue().encode(errors="backslashreplace"))
+
+
+def as_written(cell: str) -> str:
+    """The text that `write_table` was given."""
+    return cell[1:] if cell.startswith("'") and cell[1:].startswith(_FORMULA) else cell

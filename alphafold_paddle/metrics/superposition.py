@@ -25,18 +25,29 @@ class _Fits:
         self.moments = np.concatenate([(y[:, :, None] * x[:, None]).reshape(-1, 9), x, y, np.ones((len(x), 1))], 1)
         self.squares = (x**2 + y**2).sum(1)
 
-    def squared_distances(self, chosen: Array) -> Array:
-        """[fits, N], after superposing on each row of `chosen` [fits, N]."""
+    def motions(self, chosen: Array) -> tuple[Array, Array]:
+        """The rotations [fits, 3, 3] and shifts [fits, 3] of the centred model, for each row of `chosen` [fits, N]."""
         sums = chosen.astype(float) @ self.moments
         means = sums / sums[:, 15:]
         x, y = means[:, 9:12], means[:, 12:15]
         u, _, v = np.linalg.svd(means[:, :9].reshape(-1, 3, 3) - y[:, :, None] * x[:, None])
         u[:, :, 2] *= np.sign(np.linalg.det(u @ v))[:, None]  # no mirror image
         rotation = u @ v
-        shift = y - np.einsum("fij,fj->fi", rotation, x)
+        return rotation, y - np.einsum("fij,fj->fi", rotation, x)
+
+    def squared_distances(self, chosen: Array) -> Array:
+        """[fits, N], after each of those motions."""
+        rotation, shift = self.motions(chosen)
         turned = np.einsum("fi,fij->fj", shift, rotation)
         terms = [-2 * rotation.reshape(-1, 9), 2 * turned, -2 * shift, (shift**2).sum(1, keepdims=True)]
         return np.maximum(np.concatenate(terms, 1) @ self.moments.T + self.squares, 0)
+
+
+def superposed(model: Array, native: Array, chosen: Array) -> Array:
+    """All of `model` [N, 3], moved so that its `chosen` [N] points lie closest to the native's."""
+    x, y = model[chosen].astype(float), native[chosen].astype(float)
+    (rotation,), (shift,) = _Fits(x, y).motions(np.ones((1, len(x))))
+    return (model - x.mean(0)) @ rotation.T + shift + y.mean(0)
 
 
 def superposition_scores(model: Array, native: Array, num_native: int) -> dict[str, float]:

@@ -30,7 +30,7 @@ def dry_run(begun: Start) -> None:
         if source and trainer.mesh.world.rank == 0:
             _read_sample(source)
 
-    with open_loggers(job.flags, trainer.mesh, steps=None) as log:
+    with open_loggers(job, trainer, steps=None) as log:
         with closing(Batches(job, trainer).load([step])) as examples:
             lr, scale = next_rates(job.train, progress), next_loss_scale(job.train, progress, job.flags.precision)
             log.step(result := trainer.step(step, examples, job.flags.local_batch, lr, scale))

@@ -1,6 +1,5 @@
 """Predicting and scoring the validation and test chains, with the live weights and with their average."""
 
-import re
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -28,7 +27,7 @@ from alphafold_paddle.model.inputs import Inputs
 from alphafold_paddle.training.causes import if_it_fits
 from alphafold_paddle.training.job import Job
 from alphafold_paddle.training.ranks import require_same_chain
-from alphafold_paddle.training.results import ChainResult, EvaluationResult, structures_folder
+from alphafold_paddle.training.results import ChainResult, EvaluationResult, structure_file, structures_folder
 from alphafold_paddle.training.step import Trainer
 
 
@@ -129,8 +128,7 @@ class Evaluator:
 
 
 def _write_pair(folder: Path, name: str, raw: RawFeatures, prediction: _Prediction, truth: Truth | None) -> list[Path]:
-    stem = re.sub(r"[/\\\0]", "_", name)[:200]
-    paths, residues = [folder / f"{kind}-{stem}.pdb" for kind in ("pred", "exp")], (raw.aatype, raw.residue_index)
+    paths, residues = [folder / structure_file(kind, name) for kind in ("pred", "exp")], (raw.aatype, raw.residue_index)
     write_pdb(paths[0], *residues, prediction.positions, atoms.ATOM37_MASK[raw.aatype], prediction.plddt)
     if truth:
         write_pdb(paths[1], *residues, truth.positions, truth.mask)

@@ -1,5 +1,6 @@
 """What a run is asked to do: its flags, and the configs and data that they name. Paddle is not needed yet."""
 
+import importlib.util
 import logging
 import os
 import shutil
@@ -61,6 +62,8 @@ def read_job(flags: Flags, own: Mapping[str, Source] | None = None) -> Job:
         _check_starting_point(flags)
     with problems:
         remote = Remote.from_environment() if flags.paddlecloud else None
+    with problems:
+        _check_wandb(flags)
     problems.report()
     _check_metrics(flags, dataset, train)
     _check_loss_weights(train, config.model.heads)
@@ -99,6 +102,13 @@ def _check_starting_point(flags: Flags) -> None:
         raise UserError("--init_from_ema and --skip_misshapen need --init_model")
     if flags.reset and not flags.resume:
         raise UserError("--reset needs --resume PATH: with the newest checkpoint, each restart would reset again")
+
+
+def _check_wandb(flags: Flags) -> None:
+    if flags.wandb_name and not flags.wandb_project:
+        raise UserError("--wandb_name needs --wandb_project")
+    if flags.wandb_project and importlib.util.find_spec("wandb") is None:
+        raise UserError("--wandb_project needs the package: python -m pip install wandb")
 
 
 def _check_metrics(flags: Flags, dataset: Dataset, train: ConfigDict) -> None:

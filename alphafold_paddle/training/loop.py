@@ -51,7 +51,7 @@ def run(job: Job) -> Trainer:
 
 def _only_test(begun: Start) -> None:
     job, trainer = begun.job, begun.trainer
-    with open_loggers(job.flags, trainer.mesh, steps=None) as log:
+    with open_loggers(job, trainer, steps=None) as log:
         for result in Evaluator(job, trainer)(begun.progress.step if begun.origin else job.flags.start_step):
             log.evaluation(result)
 
@@ -101,7 +101,7 @@ class _Loop:
         with (
             closing(self.saver),
             closing(self.batches.load(self.steps)) as examples,
-            open_loggers(self.flags, self.trainer.mesh, self.steps) as log,
+            open_loggers(self.job, self.trainer, self.steps) as log,
             collecting_on_schedule() as collect_garbage,
             closing(Tracer(self.flags, self.steps, self.trainer.mesh.world.rank)) as tracer,
         ):

@@ -1,6 +1,7 @@
 """What a step and an evaluation report. Every rank holds the same results."""
 
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -114,3 +115,9 @@ def structures_folder(split: str, step: int) -> str:
     """Within the log folder, as HelixFold names it."""
     kind, dash, rest = split.partition("-")
     return f"{kind}_pdbs{dash}{rest}/{step}"
+
+
+def structure_file(kind: str, chain: str) -> str:
+    """`kind` is `pred` or `exp`. No name leads out of the folder."""
+    stem = re.sub(r"[/\\\0]", "_", chain)[:200]
+    return f"{kind}-{stem}.pdb"

@@ -13,6 +13,7 @@ from alphafold_paddle.chemistry import atoms
 from alphafold_paddle.config.flags import Flags
 from alphafold_paddle.config.model import load_model_config
 from alphafold_paddle.config.train import load_train_config
+from alphafold_paddle.config.tree import Tree
 from alphafold_paddle.data.examples import Example
 from alphafold_paddle.data.features import draw_choices, make_features
 from alphafold_paddle.data.labels import make_labels
@@ -65,7 +66,7 @@ def step(
     ops: Ops, n_seq: int, n_res: int, blocks: int, n_extra: int, n_templ: int, recycles: int
 ) -> Callable[[], float]:
     """The templates' rows come on top of `n_seq`. No row, residue or template is padding."""
-    model = _model("model_1", n_seq, blocks, n_extra, n_templ)
+    model = random_model("model_1", n_seq, blocks, n_extra, n_templ)
     trainer, steps = Trainer(model, load_train_config(None), ops, Mesh(), 0, Flags()), itertools.count()
     example = random_example(model.config, n_res, n_seq + n_extra, n_templ, recycles)
     return lambda: trainer.step(next(steps), iter([example]), 1, lr=1e-4).terms["loss"]
@@ -75,7 +76,7 @@ def predict(
     ops: Ops, n_seq: int, n_res: int, blocks: int, n_extra: int, n_templ: int, recycles: int
 ) -> Callable[[], float]:
     """As the command runs the model. It returns pTM."""
-    model = _model("model_1_ptm", n_seq, blocks, n_extra, n_templ)
+    model = random_model("model_1_ptm", n_seq, blocks, n_extra, n_templ)
     passes = random_example(model.config, n_res, n_seq + n_extra, n_templ, recycles).features
     ctx = Context(ops, chunk_size=model.config.model.global_config.subbatch_size)
 
@@ -86,7 +87,9 @@ def predict(
     return run
 
 
-def _model(preset: str, n_seq: int, blocks: int, n_extra: int, n_templ: int) -> AlphaFold:
+def random_model(
+    preset: str, n_seq: int, blocks: int, n_extra: int, n_templ: int, more: Tree | None = None
+) -> AlphaFold:
     overrides = {
         "model.embeddings_and_evoformer.evoformer_num_block": blocks,
         "model.global_config.zero_init": False,
@@ -95,7 +98,7 @@ def _model(preset: str, n_seq: int, blocks: int, n_extra: int, n_templ: int) -> 
         "data.eval.max_templates": n_templ,
         "data.common.max_extra_msa": n_extra,
     }
-    initialize(model := AlphaFold(load_model_config(preset, overrides)), seed=0)
+    initialize(model := AlphaFold(load_model_config(preset, overrides | (more or {}))), seed=0)
     return model
 
 

@@ -1,4 +1,7 @@
-"""`metrics.jsonl`: a line for each step and for each evaluated set, on disk as soon as it is known."""
+"""A line for each step and each evaluated set, on disk as soon as it is known.
+
+`metrics.jsonl` is a function of the seed, so that two runs can be compared line by line. `timings.jsonl` has the rest.
+"""
 
 import json
 import math
@@ -10,7 +13,7 @@ from alphafold_paddle.training.loggers.base import Logger
 from alphafold_paddle.training.results import EvaluationResult, StepResult
 
 
-class MetricsFile(Logger):
+class _JsonLines(Logger):
     def __init__(self, path: Path) -> None:
         self.path = path
         with writing(path, "the metrics"), path.open("ab+") as file:
@@ -18,6 +21,14 @@ class MetricsFile(Logger):
             if file.tell() and (file.seek(-1, 2), file.read(1))[1] != b"\n":
                 file.write(b"\n")
 
+    def _write(self, line: dict[str, Any]) -> None:
+        """JSON has no NaN, so a number that is not finite is written as null."""
+        line = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in line.items()}
+        with writing(self.path, "the metrics"), self.path.open("a") as file:
+            file.write(json.dumps(line) + "\n")
+
+
+class MetricsFile(_JsonLines):
     def step(self, result: StepResult) -> None:
         examples = result.examples
         line = {
@@ -41,8 +52,7 @@ class MetricsFile(Logger):
     def evaluation(self, result: EvaluationResult) -> None:
         self._write({"split": result.split, "step": result.step, **result.summary})
 
-    def _write(self, line: dict[str, Any]) -> None:
-        """JSON has no NaN, so a number that is not finite is written as null."""
-        line = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in line.items()}
-        with writing(self.path, "the metrics"), self.path.open("a") as file:
-            file.write(json.dumps(line) + "\n")
+
+class TimingsFile(_JsonLines):
+    def step(self, result: StepResult) -> None:
+        self._write({"split": "train", "step": result.step, **result.seconds, **result.speed})

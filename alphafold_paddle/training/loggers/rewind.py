@@ -21,7 +21,8 @@ def rewind_logs(log_dir: Path, first_step: int, first_evaluation: int) -> None:
     def keeps(split: str, step: int) -> bool:
         return step < (first_step if split == "train" else first_evaluation)
 
-    _rewind_metrics(log_dir / "metrics.jsonl", keeps)
+    for name in ("metrics.jsonl", "timings.jsonl"):
+        _rewind_metrics(log_dir / name, keeps)
     for path in sorted(log_dir.glob("tensorboard_log_dir/events.out.tfevents.*")):
         try:
             _rewind_events(path, keeps)

@@ -31,7 +31,7 @@ class TensorBoard(Logger):
 
     def step(self, result: StepResult) -> None:
         size = len(result.examples)
-        self.window.add(named_terms(result) | costs(result) | {"grad_norm": result.grad_norm})
+        self.window.add(named_terms(result) | costs(result) | result.speed | {"grad_norm": result.grad_norm})
         if self.every and (result.step % self.every == 0 or result.step == self.last_step):
             means, self.window = self.window, Means()
             values = {name: means[name] for name in means.sums}

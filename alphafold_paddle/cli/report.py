@@ -1,0 +1,24 @@
+"""Write one HTML page of a run, or of several laid over one another. It works offline, and during a run."""
+
+import argparse
+
+from alphafold_paddle.cli.parsing import path
+from alphafold_paddle.errors import UserError
+from alphafold_paddle.report.page import write_report
+from alphafold_paddle.terminal import show, start_logging
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("log_dirs", nargs="+", type=path, metavar="LOG_DIR", help="a run's --log_dir")
+    parser.add_argument("--out", type=path, metavar="HTML", help="by default, report.html in the first LOG_DIR")
+
+
+def run(args: argparse.Namespace) -> None:
+    start_logging("WARNING", to_stderr=True)
+    target = args.out or args.log_dirs[0] / "report.html"
+    if target.is_dir():
+        target /= "report.html"
+    elif target.exists() and target.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"--out {target} is no HTML file, and would be lost")
+    write_report(args.log_dirs, target)
+    show(f"The report is in {target}")

@@ -1,0 +1,78 @@
+"""Which curves a report shows. With one run, colour tells its sets or phases apart; with several, the runs."""
+
+from collections.abc import Iterator, Sequence
+
+from alphafold_paddle.report.charts import COLOURS, Curve, chart
+from alphafold_paddle.report.logs import Log
+from alphafold_paddle.report.markup import Markup
+from alphafold_paddle.training.results import SCORES
+from alphafold_paddle.training.stopwatch import PHASES
+
+NAMES = {
+    "lddt_ca": "lDDT-CA",
+    "tm_score": "TM-score",
+    "lddt": "lDDT",
+    "gdt_ts": "GDT-TS",
+    "gdt_ha": "GDT-HA",
+    "rmsd": "RMSD (\N{ANGSTROM SIGN})",
+    "plddt": "pLDDT",
+    "ptm": "pTM",
+}
+_OPTIMIZER = {"lr": "Learning rate", "grad_norm": "Gradient norm, before clipping", "loss_scale": "Loss scale"}
+_SPEED = {
+    "examples_per_second": ("Examples a second", 1),
+    "flops_per_second": ("TFLOP/s, all ranks", 1e-12),
+    "peak_memory_bytes": ("Peak memory of the first rank (GiB)", 2**-30),
+}
+
+
+def colour(index: int) -> str:
+    return COLOURS[index % len(COLOURS)]
+
+
+def scores(logs: Sequence[Log]) -> Iterator[Markup]:
+    """With the loss, which like them is known for the training batch and for each evaluated set."""
+    sets = list(dict.fromkeys(["train", *(split.replace("-ema", "", 1) for log in logs for split in log.evaluated)]))
+    for key in dict.fromkeys(["loss", *NAMES, *SCORES]):
+        title = NAMES.get(key, key.replace("_", " ").capitalize())
+        for shown in [sets] if len(logs) == 1 else [[name] for name in sets]:
+            curves = []
+            for index, log in enumerate(logs):
+                for split in ("train", *log.evaluated):
+                    if (name := split.replace("-ema", "", 1)) in shown:
+                        label = split if len(logs) == 1 else log.name + " EMA" * (name != split)
+                        hue = colour(sets.index(name) if len(logs) == 1 else index)
+                        curves.append(Curve(label, log.series(split, key), hue, dashed=name != split))
+            yield from _chart(title if len(shown) > 1 else f"{title}, {shown[0]}", curves)
+
+
+def loss_terms(logs: Sequence[Log]) -> Iterator[Markup]:
+    for key in _training_keys(logs):
+        if key not in (*SCORES, *_OPTIMIZER, "step", "num_recycle") and not key.startswith("lr_"):
+            yield from _overlay(logs, key, "train", key)
+
+
+def optimizer(logs: Sequence[Log]) -> Iterator[Markup]:
+    groups = {key: f"Learning rate of {key[3:]}" for key in _training_keys(logs) if key.startswith("lr_")}
+    for key, title in (_OPTIMIZER | groups).items():
+        yield from _overlay(logs, title, "train", key)
+
+
+def speed(logs: Sequence[Log]) -> Iterator[Markup]:
+    for key, (title, unit) in _SPEED.items():
+        yield from _overlay(logs, title, "timings", key, unit)
+    for log in logs:
+        phases = [Curve(phase, log.series("timings", phase), colour(index)) for index, phase in enumerate(PHASES)]
+        yield from _chart("Seconds in a step" + f", {log.name}" * (len(logs) > 1), phases)
+
+
+def _training_keys(logs: Sequence[Log]) -> list[str]:
+    return list(dict.fromkeys(key for log in logs for key in log.keys("train")))
+
+
+def _overlay(logs: Sequence[Log], title: str, split: str, key: str, unit: float = 1) -> list[Markup]:
+    return _chart(title, [Curve(log.name, log.series(split, key) * (1, unit), colour(i)) for i, log in enumerate(logs)])
+
+
+def _chart(title: str, curves: list[Curve]) -> list[Markup]:
+    return [chart(title, curves)] if any(len(curve.points) for curve in curves) else []

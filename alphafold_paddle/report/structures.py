@@ -1,0 +1,69 @@
+"""A prediction beside the truth: their maps of CA distances, and their superposed traces."""
+
+import base64
+import struct
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from alphafold_paddle.arrays import Array
+from alphafold_paddle.chemistry import atoms
+from alphafold_paddle.errors import UserError
+from alphafold_paddle.formats.structure import Structure
+from alphafold_paddle.metrics.superposition import superposed
+from alphafold_paddle.report.markup import Markup, polyline, tag
+
+FARTHEST = 24  # A; greater distances look alike
+_SHADES = np.array([(8, 29, 88), (34, 94, 168), (65, 182, 196), (199, 233, 180), (255, 255, 240)])
+_UNRESOLVED, _TRUE, _MOST_PIXELS = 225, "#9aa4af", 400
+
+
+def pictures(predicted_file: Path, true_file: Path, colour: str) -> list[Markup]:
+    predicted, resolved = _ca_by_number(predicted_file), _ca_by_number(true_file)
+    model = np.array(list(predicted.values()))
+    native = np.array([resolved.get(number, [np.nan] * 3) for number in predicted])
+    if np.isfinite(native[:, 0]).sum() < 3:
+        raise UserError(f"{true_file} and {predicted_file} have under three residues in common")
+    drawings = {"true": _distance_map(native), "predicted": _distance_map(model)}
+    drawings |= zip(("superposed", "turned by 90\N{DEGREE SIGN}"), _traces(model, native, colour), strict=True)
+    return [tag("figure", drawing, tag("figcaption", caption)) for caption, drawing in drawings.items()]
+
+
+def _ca_by_number(path: Path) -> dict[int, Array]:
+    chain = Structure(path).chain("A")
+    return {int(chain.numbers[i]): chain.positions[i, atoms.CA] for i in np.flatnonzero(chain.mask[:, atoms.CA])}
+
+
+def _distance_map(points: Array) -> Markup:
+    points = points[:: -(-len(points) // _MOST_PIXELS)]
+    distances, stops = np.linalg.norm(points[:, None] - points, axis=-1), np.linspace(0, FARTHEST, len(_SHADES))
+    pixels = np.stack([np.interp(distances, stops, channel) for channel in _SHADES.T], -1)
+    image = _png(np.nan_to_num(pixels, nan=_UNRESOLVED).astype(np.uint8))
+    return tag("img", src=f"data:image/png;base64,{base64.b64encode(image).decode()}", alt="CA distances")
+
+
+def _png(pixels: Array) -> bytes:
+    """Of [height, width, 3]. Three chunks are not worth a dependency."""
+    header = struct.pack(">IIBBBBB", pixels.shape[1], pixels.shape[0], 8, 2, 0, 0, 0)
+    chunks = b"IHDR" + header, b"IDAT" + zlib.compress(b"".join(b"\0" + row.tobytes() for row in pixels)), b"IEND"
+    framed = (struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
+def _traces(model: Array, native: Array, colour: str) -> list[Markup]:
+    """Two views along the true chain's principal axes. Its unresolved residues, which are NaN, break its line."""
+    known = np.isfinite(native[:, 0])
+    centre = native[known].mean(0)
+    axes = np.linalg.svd(native[known] - centre, full_matrices=False)[2]
+    axes[2] = np.cross(axes[0], axes[1])  # or helices might be drawn left-handed
+    model, native = ((points - centre) @ axes.T for points in (superposed(model, native, known), native))
+    scale = 95 / max(np.abs(native[known]).max(), np.abs(model[known]).max(), 1)
+    stretches = [part[np.isfinite(part[:, 0])] for part in np.split(native, np.flatnonzero(~known))]
+
+    def view(up: int) -> Markup:
+        lines = [(part, _TRUE, 3.0) for part in stretches if len(part)] + [(model, colour, 1.6)]
+        drawn = (polyline(points[:, [0, up]] * (scale, -scale), hue, width) for points, hue, width in lines)
+        return tag("svg", *drawn, viewBox="-100 -100 200 200", role="img", aria_label="CA traces")
+
+    return [view(1), view(2)]

@@ -1,0 +1,1 @@
+"""Experiments that show the trainer learning, through its own commands."""

@@ -1,0 +1,1 @@
+"""What the layouts cost on real ranks, and what the planner says of them."""
