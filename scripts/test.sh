@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Install, then run the tests. Takes pytest's arguments.
+# Install, then run the first tier of tests. Takes pytest's arguments: `-m slow` runs the second.
 set -euo pipefail
 source "$(dirname "$0")/venv.sh"
 use_venv dev
 cd "$root"
-exec python -m pytest "$@"
+exec python -m pytest -m "not slow" "$@"

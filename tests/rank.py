@@ -34,6 +34,8 @@ def exhaust_memory():
 
 
 def spoil(example, trainer, fault):
+    if fault == "full":  # as the largest example, which the planner assumes
+        example.features[0]["template_mask"][:] = 1
     if RANK == 1 and example.step == 1:
         if fault == "nan":
             example.features[-1]["msa_feat"][0, 0, 0] = np.nan

@@ -107,6 +107,7 @@ def test_lora_resumes_exactly_and_a_change_is_refused(train, capsys):
     assert train("other", *other, "--reset", "optimizer").steps[0]["loss"] == longer.steps[4]["loss"]
 
 
+@pytest.mark.slow
 def test_lora_and_freezing_under_bp_and_dap_are_as_serial(flags, train, tmp_path):
     common = [
         *settings(model__global_config__outer_product_mean_position="end"),

@@ -13,6 +13,8 @@ from runs import command
 from alphafold_paddle.ops.cpu.build import build_library, native_target
 from alphafold_paddle.runtime import cpu_description
 
+pytestmark = pytest.mark.slow
+
 ON_X86 = platform.machine() == "x86_64"
 # name: the compiler's flags, and what the processor needs to run the result
 TARGETS = {

@@ -49,8 +49,10 @@ OTHERS = {
         "late_dap2": [*PAIR, "--dap_degree", 2],
         "late_dap2_sync": [*PAIR, "--dap_degree", 2, "--dap_comm_sync"],
         "late_dp2_keep_all": [*KEEP_ALL, SHARD],
+        "full_dap2": [*PAIR, "--dap_degree", 2, *KEEP_HALF, "--train_step", 1],
         "dap2_keep_half": [*PAIR, "--dap_degree", 2, *KEEP_HALF],
     },
+    3: {"full_dap3": ["--dap_degree", 3, *AT_FIRST, "--train_step", 1]},
     4: {
         "dap2_bp2_long": [*BOTH, *LONG],
         "stage2_dap2": [*PAIR, "--stage_degree", 2, "--dap_degree", 2],
@@ -58,13 +60,30 @@ OTHERS = {
         "fp16": [*BOTH, *PAIR, *FP16],
         **{level: [*BOTH, *PAIR, "--precision", "bf16", "--amp_level", level] for level in ("O1", "O2")},
     },
-    8: {"late_all": BOTH},
+    8: {"late_all": BOTH, "full_all": [*BOTH, SHARD, *KEEP_ALL, "--train_step", 1]},
 }
 FAULTS = {name: name.partition("_")[0] for runs in OTHERS.values() for name in runs}
 
 
 def mode(clipping):
     return [*settings(train__optimizer__clip_per_example=CLIPPING[clipping]), *(EVALUATE * (clipping == "each"))]
+
+
+def runs_on(ranks):
+    return {
+        f"{name}_{clipping}": [*flags, *mode(clipping)]
+        for name, (size, flags, _) in LAYOUTS.items()
+        for clipping in CLIPPING
+        if size == ranks
+    } | OTHERS.get(ranks, {})
+
+
+def tiered(*cases):
+    """Each begins with its number of ranks. Those on three and four are in the second tier."""
+    return [pytest.param(*case, marks=[pytest.mark.slow] * (case[0] in (3, 4))) for case in cases]
+
+
+EVERY_LAYOUT = pytest.mark.parametrize(("ranks", "layout"), tiered(*((x[0], name) for name, x in LAYOUTS.items())))
 
 
 @pytest.fixture(scope="module")
@@ -81,16 +100,16 @@ def serial(tmp_path_factory, small_weights):
 def parallel(tmp_path_factory, small_weights):
     """Every run on so many ranks, and the first rank's output."""
 
-    @functools.cache
+    launches = {}
+
     def launch_all(ranks):
-        runs = {
-            f"{name}_{clipping}": [*flags, *mode(clipping)]
-            for name, (size, flags, _) in LAYOUTS.items()
-            for clipping in CLIPPING
-            if size == ranks
-        } | OTHERS.get(ranks, {})
-        runs = {name: [*small_run(small_weights), *flags] for name, flags in runs.items()}
-        return train_on_ranks(ranks, tmp_path_factory.mktemp(f"ranks{ranks}"), runs, FAULTS, env=SHORT_CHAINS)
+        if ranks not in launches:
+            launches[ranks] = None
+            runs = {name: [*small_run(small_weights), *flags] for name, flags in runs_on(ranks).items()}
+            folder = tmp_path_factory.mktemp(f"ranks{ranks}")
+            launches[ranks] = train_on_ranks(ranks, folder, runs, FAULTS, env=SHORT_CHAINS)
+        assert launches[ranks], "the launch failed in an earlier test"
+        return launches[ranks]
 
     return launch_all
 
@@ -110,9 +129,9 @@ def assert_same_run(run, twin):
 
 
 @pytest.mark.parametrize("clipping", CLIPPING)
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_layout_gives_the_serial_run(layout, clipping, serial, parallel):
-    ranks, _, twin_flags = LAYOUTS[layout]
+@EVERY_LAYOUT
+def test_a_layout_gives_the_serial_run(ranks, layout, clipping, serial, parallel):
+    twin_flags = LAYOUTS[layout][-1]
     run = parallel(ranks)[0][f"{layout}_{clipping}"]
     assert_same_run(run, serial(*PAIR, *twin_flags, *mode(clipping)))
     assert all(run.states(rank) == run.states(0) for rank in range(ranks))
@@ -136,7 +155,7 @@ def test_dap_with_plain_kernels_and_the_outer_product_first(serial, parallel):
 
 @pytest.mark.parametrize(
     ("ranks", "name", "twin_flags"),
-    [(2, "dap2_keep_half", []), (2, "late_dp2_keep_all", []), (4, "stage2_dap2", []), (4, "stage2_bp2", AT_END)],
+    tiered((2, "dap2_keep_half", []), (2, "late_dp2_keep_all", []), (4, "stage2_dap2", []), (4, "stage2_bp2", AT_END)),
 )
 def test_modes_combine(ranks, name, twin_flags, serial, parallel):
     assert_same_run(parallel(ranks)[0][name], serial(*PAIR, *twin_flags, *mode("averaged")))
@@ -179,33 +198,39 @@ def test_gradients_set_off_in_the_backward_pass_through_bp_then_dap_then_dp(para
     assert len(early) >= 2 and all(entry["layers_meanwhile"] for entry in early)
 
 
-@pytest.mark.parametrize(("layout", "clipping"), [(layout, clipping) for layout in LAYOUTS for clipping in CLIPPING])
-def test_the_planner_counts_the_bytes_that_ranks_exchange(layout, clipping, parallel, capsys):
-    """The plan is for the largest example; the first step's are that large, and have templates."""
-    ranks, flags, _ = LAYOUTS[layout]
-    run = parallel(ranks)[0][f"{layout}_{clipping}"]
+@pytest.mark.parametrize(
+    ("ranks", "name"),
+    tiered(
+        *((2, f"{layout}_{clipping}") for layout in ("dp2_sharded", "bp2", "stage2") for clipping in CLIPPING),
+        *((2, "full_dap2"), (3, "full_dap3"), (8, "full_all")),
+    ),
+)
+def test_the_planner_counts_the_bytes_that_ranks_exchange(ranks, name, parallel, capsys):
+    run = parallel(ranks)[0][name]
     exact = settings(train__recycling="fixed", model__num_recycle=run.steps[0]["num_recycle"])
     capsys.readouterr()
-    words = [*small_run(""), *flags, *mode(clipping), *exact, "--cards", ranks, "--json"]
+    words = [*small_run(""), *runs_on(ranks)[name], *exact, "--cards", ranks, "--json"]
     assert main(["plan", *map(str, words)]) == 0
     planned = json.loads(capsys.readouterr().out)["exchanged_bytes_per_step"]
     assert planned == max(run.costs(rank)["exchanged"][0] for rank in range(ranks))
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_evaluation_is_as_serial_and_counts_each_chain_once(layout, serial, parallel):
+@EVERY_LAYOUT
+def test_evaluation_is_as_serial_and_counts_each_chain_once(ranks, layout, serial, parallel):
     """There are fewer chains than replicas, so some ranks have none."""
-    ranks, _, twin_flags = LAYOUTS[layout]
+    twin_flags = LAYOUTS[layout][-1]
     run, twin = parallel(ranks)[0][f"{layout}_each"], serial(*PAIR, *twin_flags, *mode("each"))
     assert len(twin.evaluations) == 8 and len(run.lines) == len(twin.lines)
     for key, expected in twin.evaluations.items():
         assert expected["sample_num"] == 1
-        assert run.evaluations[key] == pytest.approx(expected, abs=1e-3)
+        # Of 17,000 clashes, rounding may move one across its threshold.
+        clashes = {"clashes": pytest.approx(expected["clashes"], rel=1e-3)}
+        assert run.evaluations[key] == {name: pytest.approx(x, abs=1e-3) for name, x in expected.items()} | clashes
     files = [sorted(path.relative_to(r.folder) for path in r.folder.glob("*_pdbs*/*/*")) for r in (run, twin)]
-    assert files[0] == files[1] and len(files[0]) == 10
+    assert files[0] == files[1] and len(files[0]) == 18
 
 
-@pytest.mark.parametrize(("ranks", "name"), [(2, "dap2_long"), (2, "bp2_long"), (4, "dap2_bp2_long")])
+@pytest.mark.parametrize(("ranks", "name"), tiered((2, "dap2_long"), (2, "bp2_long"), (4, "dap2_bp2_long")))
 def test_ranks_hold_identical_weights_after_20_steps(ranks, name, parallel):
     run = parallel(ranks)[0][name]
     assert len({state["weights"] for state in run.states()}) == 20
@@ -213,7 +238,7 @@ def test_ranks_hold_identical_weights_after_20_steps(ranks, name, parallel):
 
 
 @pytest.mark.parametrize("level", ["O1", "O2"])
-@pytest.mark.parametrize("where", ["plain", "fused", "dap2_bp2"])
+@pytest.mark.parametrize("where", ["plain", "fused", pytest.param("dap2_bp2", marks=pytest.mark.slow)])
 def test_bf16_differs_from_fp32_and_follows_it(level, where, serial, parallel):
     exact = serial(*PAIR, *AT_END, *mode("averaged"))
     if where == "dap2_bp2":
@@ -226,7 +251,7 @@ def test_bf16_differs_from_fp32_and_follows_it(level, where, serial, parallel):
     assert cosine(flat(run.gradient), flat(exact.gradient)) > 0.99
 
 
-@pytest.mark.parametrize("where", ["serial", "dap2_bp2"])
+@pytest.mark.parametrize("where", ["serial", pytest.param("dap2_bp2", marks=pytest.mark.slow)])
 def test_fp16_follows_fp32(where, serial, parallel):
     exact = serial(*PAIR, *AT_END, *mode("averaged"))
     run = serial(*PAIR, *AT_END, *FP16) if where == "serial" else parallel(4)[0]["fp16"]

@@ -116,6 +116,7 @@ def test_without_a_compiler_the_plain_ops_run_and_one_line_says_so(tmp_path):
     assert result.stdout.count("no C++ compiler was found") == 1 and "plain kernels" in result.stdout
 
 
+@pytest.mark.slow
 def test_eight_processes_share_one_build(tmp_path):
     script = (
         "from alphafold_paddle.runtime import start_paddle; start_paddle()\n"

@@ -105,7 +105,7 @@ def test_chunks_and_ranks_change_nothing(predict, model, tmp_path, monkeypatch, 
         for name in ("1psm_A", "1mkc_A"):
             assert np.abs(positions(other / name) - positions(whole / name)).max() < 1.5e-3  # the files' last digit
 
-    monkeypatch.setattr(inference, "free_bytes", lambda: 2**10)
+    monkeypatch.setattr(inference, "free_device_bytes", lambda: 2**10)
     predict("too_long", inputs[0], status=2)
     assert "38 residues do not fit in memory" in capsys.readouterr().err
 

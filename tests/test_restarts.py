@@ -58,6 +58,7 @@ def training(flags, folder, *more):
     return [ROOT / "train.py", *flags, "--log_dir", folder, "--model_dir", folder, *more]
 
 
+@pytest.mark.slow
 def test_jobs_on_four_ranks_are_killed_restarted_and_end_as_unbroken_ones(flags, tmp_path):
     flags = [*flags, "--dap_degree", 2, "--train_step", 6]
     unbroken, _ = train_on_ranks(4, tmp_path, {"fp32": flags, "bf16": [*flags, *BF16]})

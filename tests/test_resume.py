@@ -216,6 +216,7 @@ def test_a_checkpoint_of_format_1_opens_and_goes_on(tmp_path):
     assert checkpoint.verify(tmp_path / "models/step_2")["updates"] == state["updates"] + 1 == 3
 
 
+@pytest.mark.slow
 def test_random_kills_lose_nothing():
     result = command([sys.executable, "-m", "utils.stress", "kills", "--kills", 4], cwd=ROOT)
     figures = json.loads(result.stdout)

@@ -12,6 +12,11 @@ from alphafold_paddle.ops.plain import Ops
 from ppfleetx_ext.transport import Later
 
 
+def _joined(x: Tensor) -> Tensor:
+    """[a, b, heads, c] to [a, b, heads * c]. On a CPU, `flatten` has no fp16 kernel."""
+    return x.reshape([*x.shape[:2], -1])
+
+
 class Attention(Module):
     """Multi-head attention of queries [B, Q, c_q] to a memory [B, K, c_kv], giving [B, Q, c_q]."""
 
@@ -49,7 +54,7 @@ class Attention(Module):
         return self._output(ops.attention(q, k, v, mask, bias, *gate), ops)
 
     def _output(self, heads: Tensor, ops: Ops) -> Tensor:
-        return ops.linear(heads.flatten(2), self.output_w.flatten(0, 1), self.output_b)
+        return ops.linear(_joined(heads), self.output_w.flatten(0, 1), self.output_b)
 
 
 class GlobalAttention(Attention):
@@ -62,11 +67,12 @@ class GlobalAttention(Attention):
         # The query is a projection of the row's mean, which is the mean of the projections.
         queries, k, v, gate = projected
         weights = mask / (mask.sum(-1, keepdim=True) + 1e-10)
-        q = ops.fp32.matmul(weights.unsqueeze(1), queries.flatten(2))
+        q = ops.fp32.matmul(weights.unsqueeze(1), _joined(queries))
         # With shared keys and values, the heads are just so many queries of a single head.
         q = q.reshape([mask.shape[0], queries.shape[2], 1, -1])
-        summary = ops.attention(q, k.unsqueeze(2), v.unsqueeze(2), mask).reshape([mask.shape[0], 1, -1])
-        return self._output(ops.gate(summary, gate.flatten(2)), ops)
+        k, v = (x.reshape([*mask.shape, 1, -1]) for x in (k, v))
+        summary = ops.attention(q, k, v, mask).reshape([mask.shape[0], 1, -1])
+        return self._output(ops.gate(summary, _joined(gate)), ops)
 
 
 class _RowAttention(Module):
@@ -96,7 +102,7 @@ def _self_attention(channels: int, heads: int, key_dim: int = 0, value_dim: int 
 def _whole_bias(projected: Tensor, ctx: Context) -> Later:
     """[n_res, N_res, H] to the whole bias [H, N_res, N_res]: gathered when it is smallest."""
     whole, length = ctx.layout.start_gather(projected), projected.shape[1]
-    return functools.cache(lambda: ctx.ops.swap(whole().flatten(0, 1)).reshape([-1, length, length]))
+    return functools.cache(lambda: ctx.ops.swap(whole().reshape([length * length, -1])).reshape([-1, length, length]))
 
 
 class MSARowAttentionWithPairBias(_RowAttention):

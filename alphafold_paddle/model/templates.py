@@ -92,7 +92,9 @@ class TemplateEmbedding(Module):
         ]
 
         def attend(pair: Tensor, *embedded: Tensor) -> Tensor:
-            memory = paddle.stack(embedded, 2).flatten(0, 1)  # [pairs, N_templ, c_t]
+            memory = paddle.stack(embedded, 2).reshape(
+                [-1, len(embedded), embedded[0].shape[-1]]
+            )  # [pairs, N_templ, c_t]
             queries = pair.reshape([memory.shape[0], 1, -1])
             return self.attention(queries, memory, paddle.ones(memory.shape[:2]), None, ctx.ops).reshape(pair.shape)
 

@@ -119,7 +119,7 @@ class Ops:
             return self._result(self.fp32.outer_product(left, right, weights, bias, factor))
         (rows, c, depth), columns = left.shape, right.shape[0]
         outer = self.matmul(left.reshape([1, -1, depth]), self.swap(right.reshape([1, -1, depth]), 1))
-        by_pair = self.swap(outer.reshape([rows, c, columns, c]), 1).flatten(2)
+        by_pair = self.swap(outer.reshape([rows, c, columns, c]), 1).reshape([rows, columns, -1])
         return self.gate(self.linear(by_pair, weights.flatten(0, 1), bias), factor=factor)
 
     def gate(self, x: Tensor, logits: Tensor | None = None, factor: Tensor | None = None) -> Tensor:

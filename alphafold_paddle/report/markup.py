@@ -34,4 +34,4 @@ def table(header: Iterable[object], rows: Iterable[Iterable[object]]) -> Markup:
 def polyline(points: Iterable[Iterable[float]], colour: str, width: float, **attributes: object) -> Markup:
     text = " ".join(f"{x:.1f},{y:.1f}" for x, y in points)
     stroke = {"stroke": colour, "stroke_width": width, "stroke_linejoin": "round", "stroke_linecap": "round"}
-    return tag("polyline", points=text, fill="none", **stroke | attributes)
+    return tag("polyline", points=text, **{"fill": "none"} | stroke | attributes)

@@ -43,7 +43,8 @@ def _as_told(cluster: Cluster) -> str | None:
     told = {record.split: record.name for record in cluster if record.split}
     if len(told) > 1:
         cases = listing(f"{name} in {split}" for split, name in told.items())
-        raise UserError(f"the manifest splits a cluster: it puts {cases}. Move one, or name their clusters in it")
+        advice = "Move one or, if their sequences differ, name their clusters in it"
+        raise UserError(f"the manifest splits a cluster: it puts {cases}. {advice}")
     return next(iter(told), None)
 
 
