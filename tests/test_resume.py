@@ -108,7 +108,7 @@ def test_a_run_moves_into_and_out_of_stages_and_a_sharded_optimizer(train, flags
 
 def test_fp16_halves_its_scale_until_nothing_overflows_and_resumes_with_it(train):
     more = ["--precision", "fp16", "--amp_level", "O2", "--kernels", "plain", "--train_step", 12, "--save_step", 1]
-    more += settings(train__loss_scale__initial=2**22, train__loss_scale__growth_steps=2, train__max_skipped_steps=1)
+    more += settings(train__loss_scale__initial=2**16, train__loss_scale__growth_steps=2, train__max_skipped_steps=1)
     whole = train("whole", *more)
     assert whole.steps[0]["skipped"] and whole.states()[-1]["updates"] >= 3
     sound_in_a_row = 0

@@ -19,13 +19,15 @@ _DEFAULTS = {
     "model_name": "tiny",
     "train_config": Path(sample.__file__).with_name("train_config.json"),
     "seed": 0,
-    "train_step": 300,
+    "train_step": 400,
     "eval_step": 100,
     "save_step": 100,
     "num_workers": 1,
     "model_dir": None,
     "log_dir": None,
 }
+# What lets so narrow a model unfold its chains in minutes; docs/learning.md says why.
+_FOR_TINY = ["masked_msa.weight=0.1", "structure_module.chi_weight=0.1", "structure_module.dropout=0"]
 _RESOLUTION = 3.5  # of the sample, in A
 _GATED_HEADS = ("predicted_lddt", "experimentally_resolved", "predicted_aligned_error")
 
@@ -45,10 +47,12 @@ def _train_on_sample(args: argparse.Namespace, data_folder: Path) -> None:
     start_logging(args.logging_level)
     args.supersede |= args.model_dir is None  # so that the demo can simply be run again
     args.model_dir, args.log_dir = args.model_dir or args.out / "models", args.log_dir or args.out / "log"
+    if args.model_name == _DEFAULTS["model_name"]:
+        args.set = [f"model.heads.{setting}" for setting in _FOR_TINY] + args.set
     if args.data_config is None:
         args.data_config = write_dataset(data_folder)
         args.set = [f"model.heads.{head}.max_resolution={_RESOLUTION}" for head in _GATED_HEADS] + args.set
-        logger.info(f"The sample is {CREDIT}")
+        logger.info(f"The sample is 40 to 60 residues from each of the seven chains of {CREDIT}")
         logger.info(f"It was solved at {_RESOLUTION} A, so the confidence heads' resolution gate is widened from 3 A")
         logger.info("The evaluation chains are homologues of the training chains: scores show no generalisation")
     train.run(args)

@@ -53,7 +53,7 @@ _TINY: Tree = {
         "msa_channel": 64,
         "extra_msa_channel": 32,
         "pair_channel": 32,
-        "seq_channel": 128,
+        "seq_channel": 64,
         "evoformer": {
             "msa_row_attention_with_pair_bias.num_head": 4,
             "msa_column_attention.num_head": 4,
@@ -73,7 +73,7 @@ _TINY: Tree = {
     "model.heads.predicted_lddt.num_channels": 32,
     "model.heads.structure_module": {
         "num_layer": 4,
-        "num_channel": 128,  # at 64 it hardly learns to unfold
+        "num_channel": 64,
         "num_head": 4,
         "sidechain.num_channel": 32,
     },

@@ -18,6 +18,8 @@ NAMES = {
     "plddt": "pLDDT",
     "ptm": "pTM",
 }
+MAIN_SCORES = ("loss", "lddt_ca", "tm_score", "plddt")
+OTHER_SCORES = [key for key in SCORES if key not in MAIN_SCORES]
 _OPTIMIZER = {"lr": "Learning rate", "grad_norm": "Gradient norm, before clipping", "loss_scale": "Loss scale"}
 _SPEED = {
     "examples_per_second": ("Examples a second", 1),
@@ -30,10 +32,10 @@ def colour(index: int) -> str:
     return COLOURS[index % len(COLOURS)]
 
 
-def scores(logs: Sequence[Log]) -> Iterator[Markup]:
-    """With the loss, which like them is known for the training batch and for each evaluated set."""
+def scores(logs: Sequence[Log], keys: Sequence[str]) -> Iterator[Markup]:
+    """Of the training batch, and of each evaluated set."""
     sets = list(dict.fromkeys(["train", *(split.replace("-ema", "", 1) for log in logs for split in log.evaluated)]))
-    for key in dict.fromkeys(["loss", *NAMES, *SCORES]):
+    for key in keys:
         title = NAMES.get(key, key.replace("_", " ").capitalize())
         for shown in [sets] if len(logs) == 1 else [[name] for name in sets]:
             curves = []

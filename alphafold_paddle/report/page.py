@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 _MOST_DRAWN, _MOST_MISHAPS = 5, 1000  # for each run
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+_CURVES = "By step. Dashed lines are the EMA weights'. Long curves are means over windows; a band holds 8 in 10 steps."
 _PREDICTIONS = (
     "Validation chains from the best to the worst, with the live weights. The maps show CA distances from 0 (dark) to "
     f"{FARTHEST} \N{ANGSTROM SIGN}, and unresolved residues in grey. The true trace is the grey one."
@@ -36,11 +37,12 @@ _SUMMARY = {
 def write_report(folders: Sequence[Path], target: Path) -> None:
     logs = [Log(folder, name) for folder, name in _named(folders).items()]
     sections = [
-        *_section("Loss and scores", _grid(curves.scores(logs)), "By step. Dashed lines are the EMA weights'."),
+        *_section("Loss and scores", _grid(curves.scores(logs, curves.MAIN_SCORES)), _CURVES),
         *_section("Predictions", _predictions(logs), _PREDICTIONS),
-        *_section("Loss terms", _grid(curves.loss_terms(logs)), "Unweighted. Bands hold 8 in 10 of a window's steps."),
+        *_section("Loss terms", _grid(curves.loss_terms(logs)), "Unweighted, and means over the batch."),
         *_section("Optimizer", _grid(curves.optimizer(logs))),
         *_section("Speed", _grid(curves.speed(logs)), "By the first rank's clock, without evaluations and saves."),
+        *_section("Other scores", _grid(curves.scores(logs, curves.OTHER_SCORES))),
         *_section("Proteins", _proteins(logs)),
         *_section("Skipped examples", [*_mishaps(logs)] or [tag("p", "None.")]),
         *_section("Settings", _settings(logs)),

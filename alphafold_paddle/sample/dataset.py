@@ -19,7 +19,9 @@ from alphafold_paddle.formats.structure import Chain, Structure
 CREDIT = "wwPDB entry 2GTL (CC0): Royer, Sharma, Strand, Knapp and Bhyravbhatla, Structure 14, 1167 (2006)"
 
 _ENTRY = Path(__file__).with_name("2gtl.cif.gz")
-_FAMILIES = ("ABCD", "MNO")  # four globins and three linkers
+# Four globins' helices B to E, and three linkers' LDL-A modules, by their places in the family's first chain. In a few
+# minutes a tiny model folds these, and not the whole chains.
+_FAMILIES = {"ABCD": slice(28, 84), "MNO": slice(52, 93)}
 _TRAIN, _VALID, _TEST = "ABCMN", "D", "O"
 _TO_HHBLITS = np.argsort(residues.FROM_HHBLITS)
 
@@ -27,7 +29,11 @@ _TO_HHBLITS = np.argsort(residues.FROM_HHBLITS)
 def write_dataset(folder: Path) -> Path:
     """Returns the path of its data config."""
     structure = Structure(_ENTRY)
-    chains = {chain_id: structure.chain(chain_id) for chain_id in structure.chain_ids}
+    chains = {
+        chain_id: _part(structure.chain(chain_id), structure.chain(family[0]), span)
+        for family, span in _FAMILIES.items()
+        for chain_id in family
+    }
 
     def write(name: str, content: bytes | str) -> None:
         with replacing(folder / name, "the sample") as file:
@@ -58,6 +64,15 @@ def write_dataset(folder: Path) -> Path:
         }
     write("data_config.json", json.dumps(config, indent=1))
     return folder / "data_config.json"
+
+
+def _part(chain: Chain, first: Chain, span: slice) -> Chain:
+    """What lies beside a span of `first`."""
+    beside = _align(first, chain)[span]
+    kept = slice(beside[beside >= 0].min(), beside.max() + 1)
+    return Chain(
+        chain.sequence[kept], *(x[kept] for x in (chain.numbers, chain.positions, chain.mask, chain.b_factors))
+    )
 
 
 def _features(query: Chain, homologues: list[Chain], templates: list[Chain]) -> Arrays:

@@ -17,7 +17,7 @@ from alphafold_paddle.report.charts import COLOURS, Curve
 from alphafold_paddle.report.logs import Log
 from utils.learning.recipe import draw, run, train
 
-_STEPS, _STAGE_STEPS = 1200, 300
+_STEPS, _STAGE_STEPS = 900, 240
 _WHOLE_CHAIN = {"train.crop_size": 256}
 _AT_END = {"model.global_config.outer_product_mean_position": "end"}
 _VIOLATION_WEIGHT = "model.heads.structure_module.structural_violation_loss_weight"

@@ -16,8 +16,12 @@ RECIPE = {
     f"{_TRUNK}.template.embed_torsion_angles": False,
     "data.common.use_templates": False,
     "model.num_recycle": 0,
+    f"{_TRUNK}.seq_channel": 128,
+    "model.heads.structure_module.num_channel": 128,
     # At the paper's 2.0 this loss fills the clipped gradient of so narrow a model, and the structure stays collapsed.
     "model.heads.masked_msa.weight": 0.2,
+    # Dropout comes just before a layer norm there, so a model that was trained with it predicts 5% too large a chain.
+    "model.heads.structure_module.dropout": 0.0,
     "train.unclamped_fape_prob": 0.9,  # clamped FAPE gives a collapsed chain no pull beyond 10 A
     "train.optimizer.lr": 0.005,
     "train.optimizer.warmup_steps": 20,
