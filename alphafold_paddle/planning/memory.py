@@ -56,7 +56,7 @@ def _kept(setup: Setup, layer: SubLayer, c_z: int) -> float:
         cell += c + {"triangle": 3 * width, "outer": 2 * width + (width**2 + c_z) * rows / layer.length}.get(kind, 0)
     if setup.kernels == "plain" and kind == "attention":
         logits = _logits(setup, layer)
-        return layer.cells * (cell + 2 * width) * itemsize / dap + (8 + itemsize % 4) * logits * (logits <= _MAX_LOGITS)
+        return layer.cells * (cell + 2 * width) * itemsize / dap + (4 + itemsize % 4) * logits * (logits <= _MAX_LOGITS)
     return layer.cells * cell * itemsize / dap
 
 
@@ -67,7 +67,7 @@ def _passing(setup: Setup, layer: SubLayer) -> float:
         cell += {"transition": layer.width, "outer": layer.width**2 * layer.rows / layer.length}.get(layer.kind, 0)
     logits = min(_logits(setup, layer), _MAX_LOGITS) if setup.kernels == "plain" and layer.kind == "attention" else 0
     gathered = layer.width * (4 + setup.itemsize) * (setup.degrees.dap > 1 and layer.kind == "triangle")
-    return layer.cells * (cell * _itemsize(setup) / setup.degrees.dap + gathered) + 12 * logits
+    return layer.cells * (cell * _itemsize(setup) / setup.degrees.dap + gathered) + 8 * logits
 
 
 def _logits(setup: Setup, layer: SubLayer) -> float:

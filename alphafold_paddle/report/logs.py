@@ -6,7 +6,7 @@ import json
 import math
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -58,10 +58,8 @@ class Log:
         return None
 
     def _read_numbers(self, name: str, split: str | None = None) -> None:
-        for line in self._lines(name, "split", "step"):
-            if not _is_number(step := line["step"]):
-                continue
-            series = self._series[split or str(line["split"])]
+        for line in self._lines(name, lambda line: isinstance(line.get("split"), str) and _is_number(line.get("step"))):
+            step, series = line["step"], self._series[split or line["split"]]
             for key, value in line.items():
                 if _is_number(value):
                     series[key].extend((step, value))
@@ -70,7 +68,7 @@ class Log:
             if line.get("skipped") is True and not (line.get("not_finite") or line.get("out_of_memory")):
                 self.mishaps.append((step, "the whole batch", _MISHAPS["not_finite"]))
 
-    def _lines(self, name: str, *needed: str) -> Iterator[Tree]:
+    def _lines(self, name: str, is_sound: Callable[[Tree], bool] = bool) -> Iterator[Tree]:
         if not (path := self.folder / name).exists():
             return
         damaged = []
@@ -80,7 +78,7 @@ class Log:
                     line = json.loads(text)
                 except ValueError:
                     line = None
-                if isinstance(line, dict) and all(key in line for key in needed):
+                if isinstance(line, dict) and is_sound(line):
                     yield line
                 elif text.strip() and text.endswith("\n"):  # without its end, it is still being written
                     damaged.append(number)

@@ -106,21 +106,9 @@ def _queries(
         keys, values = load_head(k, b, h, j, K, H, C).to(OPERAND), load_head(v, b, h, j, K, H, C_V).to(OPERAND)
         offsets = load_bias(bias, h, i[:, None], j[None, :], Q, K)
         d_logits = _logit_gradients(
-            queries,
-            keys,
-            values,
-            grads,
-            offsets,
-            mask + b * K,
-            largest + row,
-            shift + row,
-            i,
-            j,
-            Q,
-            K,
-            scale,
-            PRECISION,
-        )
+            queries, keys, values, grads, offsets, mask + b * K, largest + row, shift + row,
+            i, j, Q, K, scale, PRECISION,
+        )  # fmt: skip
         d_queries = tl.dot(d_logits.to(OPERAND), keys, d_queries, input_precision=PRECISION)
     at, real = head_at(b, h, i, Q, H, C)
     tl.store(d_q + at, d_queries * scale, real)
@@ -143,21 +131,9 @@ def _bias(
         keys, values = load_head(k, b, h, j, K, H, C).to(OPERAND), load_head(v, b, h, j, K, H, C_V).to(OPERAND)
         row = (b * H + h) * Q
         d_bias += _logit_gradients(
-            queries,
-            keys,
-            values,
-            grads,
-            offsets,
-            mask + b * K,
-            largest + row,
-            shift + row,
-            i,
-            j,
-            Q,
-            K,
-            scale,
-            PRECISION,
-        )
+            queries, keys, values, grads, offsets, mask + b * K, largest + row, shift + row,
+            i, j, Q, K, scale, PRECISION,
+        )  # fmt: skip
     tl.store(parts + ((share * H + h) * Q + i[:, None]) * K + j[None, :], d_bias, (i < Q)[:, None] & (j < K)[None, :])
 
 
