@@ -17,6 +17,8 @@ from alphafold_paddle.runtime import start_paddle
 from alphafold_paddle.terminal import show
 from ppfleetx_ext.degrees import Degrees, LayoutError
 
+_SHOWN = 8  # layouts
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(card="h100")
@@ -72,10 +74,12 @@ def _text(plan: Tree) -> str:
     if not plan["layouts"]:
         return "\n".join([*lines, "No layout of these cards divides that global batch."])
     lines.append(f"Layouts for a global batch of {plan['layouts'][0]['global_batch']}, by estimated time:")
-    for layout in plan["layouts"]:
+    for layout in plan["layouts"][:_SHOWN]:
         verdict = "" if layout["fits"] else "  (does not fit)"
         costs = f"{layout['estimated_step_seconds']:9,.2f} s{gib(layout['peak_memory_bytes']):>12}"
         lines.append(f"{costs}  {_flags(layout)}{verdict}")
+    if (more := len(plan["layouts"]) - _SHOWN) > 0:
+        lines.append(f"     and {more} more, which --json lists")
     caveat = "Times are projections that no GPU has checked. --bp_degree 2 trains another network than DeepMind's."
     return "\n".join([*lines, "", caveat])
 

@@ -20,10 +20,10 @@ from alphafold_paddle.data.truth import read_inputs, read_truth
 from alphafold_paddle.report.charts import COLOURS, Curve
 from utils.learning.recipe import draw, run, train
 
-_STEPS, _CLUSTERS, _FARTHEST = 1500, 4, 64  # separations beyond it share their counts
+_STEPS, _CLUSTERS, _FARTHEST = 2400, 4, 64  # separations beyond it share their counts
 _TERMS = ("distogram", "masked_msa")
 _SETTINGS = {
-    "train.crop_size": 112,  # a short crop never shows that residues far apart in a chain are far apart in space
+    "train.crop_size": 48,
     "train.distill_prob": 0.2,  # there are five predictions
     "train.optimizer.lr": 0.003,
     "model.heads.masked_msa.weight": 1.0,

@@ -67,15 +67,17 @@ def compare(args: argparse.Namespace) -> None:
 
 
 def table(args: argparse.Namespace) -> None:
-    print("| H100s | Layout | Examples a replica | Recompute | Memory a rank | A step |\n" + "|---" * 6 + "|")
+    print("| H100s | Layout | Examples a replica | Recompute | Memory a rank | A step | With BP |\n" + "|---" * 7 + "|")
     for cards in (1, 8, 64, 128, 256, 512, 1024, 2048):
         flags = ["--precision", "bf16", "--amp_level", "O2", "--train_config", "gpu_configs/initial.json", "--json"]
         command = launched(1, Path(), "alphafold_paddle", "plan", "--cards", cards, "--global_batch", _GLOBAL_BATCH)
         layouts = json.loads(subprocess.check_output([*command, *flags]))["layouts"]
-        best = next(layout for layout in layouts if layout["bp_degree"] == 1)  # BP trains another network
+        by_bp = {layout["bp_degree"]: layout for layout in reversed(layouts) if layout["stage_degree"] == 1}
+        best = by_bp[1]
         cells = [f"{cards:,}", f"dp{best['dp_degree']} x dap{best['dap_degree']}", best["batch_size"]]
         cells.append({0: "none", 1: "every block"}.get(best["recompute_every"], "every second"))
         cells += [f"{best['peak_memory_bytes'] / 2**30:.0f} GiB", f"{best['estimated_step_seconds']:,.2f} s"]
+        cells.append(f"{by_bp[2]['estimated_step_seconds']:,.2f} s" if 2 in by_bp else "")
         print(f"| {' | '.join(map(str, cells))} |")
 
 
