@@ -52,7 +52,7 @@ def _train_on_sample(args: argparse.Namespace, data_folder: Path) -> None:
     if args.data_config is None:
         args.data_config = write_dataset(data_folder)
         args.set = [f"model.heads.{head}.max_resolution={_RESOLUTION}" for head in _GATED_HEADS] + args.set
-        logger.info(f"The sample is 40 to 60 residues from each of the seven chains of {CREDIT}")
+        logger.info(f"The sample is about 40 to 60 residues from each of the seven chains of {CREDIT}")
         logger.info(f"It was solved at {_RESOLUTION} A, so the confidence heads' resolution gate is widened from 3 A")
         logger.info("The evaluation chains are homologues of the training chains: scores show no generalisation")
     train.run(args)
