@@ -8,15 +8,18 @@ from alphafold_paddle.chemistry import residues
 from alphafold_paddle.config.model import load_model_config
 from alphafold_paddle.data import similarity
 from alphafold_paddle.data.features import draw_choices, draw_crop, make_features
-from alphafold_paddle.data.preparation.merging import merge
+from alphafold_paddle.data.preparation.merging import merge, read_searches
 from alphafold_paddle.errors import UserError
-from alphafold_paddle.formats.alignments import parse_alignments, read_alignments
+from alphafold_paddle.formats.alignments import parse_alignments
 from alphafold_paddle.formats.feature_pickle import RawFeatures, Templates
-from alphafold_paddle.formats.hits import read_hits
 from alphafold_paddle.formats.structure import Structure
 from alphafold_paddle.randomness import Key
 
 LETTERS = np.array([*residues.LETTERS])
+
+
+def read_alignments(path):
+    return read_searches([path]).alignments[path]
 
 
 def random_msa(rng, least=1):
@@ -103,10 +106,10 @@ def test_a_bad_row_is_named(text, message, tmp_path):
 @pytest.mark.parametrize(
     ("name", "read"),
     [
-        ("alignments/mmseqs_trailing_nul.a3m", read_alignments),
-        ("chains/alignments/2q2k_A/uniref90_hits.sto", read_alignments),
-        ("alignments/pdb70_hits.hhr", read_hits),
-        ("alignments/hmmsearch_hits.sto", read_hits),
+        ("alignments/mmseqs_trailing_nul.a3m", lambda path: read_searches([path])),
+        ("chains/alignments/2q2k_A/uniref90_hits.sto", lambda path: read_searches([path])),
+        ("alignments/pdb70_hits.hhr", lambda path: read_searches([path])),
+        ("alignments/hmmsearch_hits.sto", lambda path: read_searches([path])),
         ("structures/1orc.pdb", lambda path: [s.chain(c) for s in [Structure(path)] for c in s.chain_ids]),
         ("structures/3jqh.cif", lambda path: [s.chain(c) for s in [Structure(path)] for c in s.chain_ids]),
     ],

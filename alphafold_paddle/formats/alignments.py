@@ -3,13 +3,10 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 
 from alphafold_paddle.arrays import Array
-from alphafold_paddle.errors import reading
-from alphafold_paddle.formats.files import read_text
 from alphafold_paddle.formats.limits import MAX_MSA_CELLS, MAX_RESIDUES, require_at_most
 from alphafold_paddle.formats.records import Record, Section, fasta_sections, is_stockholm, stockholm_sections
 
@@ -70,11 +67,6 @@ def join(parts: Sequence[Alignment]) -> Alignment:
         trailing=sum(part.trailing for part in parts),
         annotation_rows=sum(part.annotation_rows for part in parts),
     )
-
-
-def read_alignments(path: Path) -> list[Alignment]:
-    with reading(path, "the alignment"):
-        return parse_alignments(read_text(path))
 
 
 def parse_alignments(text: str) -> list[Alignment]:

@@ -2,14 +2,12 @@
 
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from alphafold_paddle.arrays import Array
-from alphafold_paddle.errors import reading
 from alphafold_paddle.formats.alignments import GAP, aligned_letters
-from alphafold_paddle.formats.files import line_at, read_text
+from alphafold_paddle.formats.files import line_at
 from alphafold_paddle.formats.limits import MAX_RESIDUES, require_at_most
 from alphafold_paddle.formats.records import is_stockholm, stockholm_sections
 
@@ -34,11 +32,6 @@ class Hits:
 def holds_hits(text: str) -> bool:
     head = text[:4096]
     return bool(re.search(r"^(Match_columns +\d|#=GF AU +hmmsearch|#=GS .*mol:protein length:)", head, re.MULTILINE))
-
-
-def read_hits(path: Path) -> Hits:
-    with reading(path, "the template hits"):
-        return parse_hits(read_text(path))
 
 
 def parse_hits(text: str) -> Hits:
