@@ -71,7 +71,7 @@ def _part(chain: Chain, first: Chain, span: slice) -> Chain:
     beside = _align(first, chain)[span]
     kept = slice(beside[beside >= 0].min(), beside.max() + 1)
     return Chain(
-        chain.sequence[kept], *(x[kept] for x in (chain.numbers, chain.positions, chain.mask, chain.b_factors))
+        chain.sequence[kept], chain.numbers[kept], chain.positions[kept], chain.mask[kept], chain.b_factors[kept]
     )
 
 
