@@ -14,6 +14,7 @@ def benchmark(*arguments):
     return result.stdout.splitlines()
 
 
+@pytest.mark.slow
 def test_the_block_gives_the_plain_ops_loss_and_counts_its_flops():
     sizes = ["--n-seq", 32, "--n-res", 48]
     fused, plain = benchmark("block", *sizes, "--by-op"), benchmark("block", *sizes, "--kernels", "plain")

@@ -175,6 +175,7 @@ def test_a_dead_worker_ends_the_run_and_leaves_no_orphan(flags, tmp_path):
     assert "a data worker has died" in output and "Traceback" not in output
 
 
+@pytest.mark.slow
 def test_a_dead_rank_ends_one_that_is_stuck_where_no_launcher_watches(flags, tmp_path):
     """The ranks take their places from Slurm's variables."""
     script = planned(tmp_path, {"run": [*flags, "--num_workers", 1]}, {"run": "death"})

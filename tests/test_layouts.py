@@ -79,8 +79,8 @@ def runs_on(ranks):
 
 
 def tiered(*cases):
-    """Each begins with its number of ranks. Those on three and four are in the second tier."""
-    return [pytest.param(*case, marks=[pytest.mark.slow] * (case[0] in (3, 4))) for case in cases]
+    """Each begins with its number of ranks. Those on more than two are in the second tier."""
+    return [pytest.param(*case, marks=[pytest.mark.slow] * (case[0] > 2)) for case in cases]
 
 
 EVERY_LAYOUT = pytest.mark.parametrize(("ranks", "layout"), tiered(*((x[0], name) for name, x in LAYOUTS.items())))
@@ -186,6 +186,7 @@ def test_dap_overlaps_its_exchanges_unless_told_not_to(parallel):
         assert exchanges and any(entry["layers_meanwhile"] for entry in exchanges) == overlaps
 
 
+@pytest.mark.slow
 def test_gradients_set_off_in_the_backward_pass_through_bp_then_dap_then_dp(parallel):
     runs, _ = parallel(8)
     assert runs["late_all"].states() == runs["dp2_dap2_bp2_averaged"].states()
@@ -279,6 +280,7 @@ def test_a_rank_far_slower_than_the_other_is_waited_for(parallel):
     assert runs["slow"].states() == runs["dp2_averaged"].states()
 
 
+@pytest.mark.slow
 def test_start_up_prints_the_layout_and_the_global_batch(parallel):
     _, output = parallel(8)
     assert "Layout: dp2 x dap2 x bp2" in output and "global batch 2" in output

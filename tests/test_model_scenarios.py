@@ -141,6 +141,7 @@ def query_only(features, labels):
     return features | masks | {"extra_msa_mask": 0 * features["extra_msa_mask"]}, labels
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [shifted, no_templates, many_extra_rows, query_only])
 def test_bf16_stays_finite_and_close_on_extreme_inputs(change, ctx):
     features, labels = change(*case_arrays("small"))

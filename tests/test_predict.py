@@ -95,6 +95,7 @@ def test_seeds_ensembles_and_recycles(predict):
     assert np.allclose(one, three, atol=2e-3)
 
 
+@pytest.mark.slow
 def test_chunks_and_ranks_change_nothing(predict, model, tmp_path, monkeypatch, capsys):
     inputs = [shared("data/chains/alignments", name) for name in ("1psm_A", "1mkc_A")]
     whole = predict("whole", *inputs, *settings(model__global_config__subbatch_size=0))

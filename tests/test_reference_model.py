@@ -22,7 +22,8 @@ from alphafold_paddle.losses import fape
 from alphafold_paddle.losses.heads import lddt_fraction
 from alphafold_paddle.losses.labels import Labels
 
-RUNS = [("small", 0), ("small", 1), ("small", 2), ("model_1_ptm", 1), ("model_3", 1)]
+FULL_SIZE = [pytest.param(case, 1, marks=pytest.mark.slow) for case in ("model_1_ptm", "model_3")]
+RUNS = [("small", 0), ("small", 1), ("small", 2), *FULL_SIZE]
 model_of = functools.lru_cache(maxsize=1)(reference_model)
 
 
@@ -58,6 +59,7 @@ def test_outputs_and_losses(case, num_recycle, kernels):
         assert terms == pytest.approx(expected, rel=2e-5)
 
 
+@pytest.mark.slow
 def test_gradient_norms_of_model_3(ctx):
     model = model_of("model_3")
     _, terms = forward(model, *case_arrays("model_3"), replace(ctx, recompute=True), num_recycle=1)

@@ -67,6 +67,7 @@ def test_two_runs_with_odd_names_in_chromium(log, tmp_path):
     browser = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     if not (browser or os.environ.get("CI")):
         pytest.skip("needs Chromium")
+    assert browser, "CI needs Chromium"
     other, folder = shutil.copytree(log, tmp_path / "<i>second"), tmp_path / "<i>second/valid_pdbs/3"
     for kind in ("pred", "exp"):
         next(folder.glob(f"{kind}-*")).rename(folder / structure_file(kind, ODD_NAME))
@@ -140,6 +141,7 @@ def test_speed_and_memory_are_logged_once_for_each_step(train):
     assert {"train/flops_per_second", "train/peak_memory_bytes"} <= scalars(run.folder / "tensorboard_log_dir").keys()
 
 
+@pytest.mark.slow
 def test_weights_and_biases_keeps_one_run_across_resumes(train, tmp_path, monkeypatch, capsys):
     wandb = pytest.importorskip("wandb")
     for name in ("CONFIG", "CACHE", "DATA"):

@@ -115,6 +115,7 @@ wait "${tasks[0]}"; wait "${tasks[1]}"
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "state"), [(signal.SIGUSR1, "RUNNING"), (signal.SIGTERM, "COMPLETING")])
 def test_the_slurm_script_requeues_a_job_unless_it_was_cancelled(number, state, flags, tmp_path):
     for name, text in SLURM.items():

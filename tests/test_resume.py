@@ -65,6 +65,7 @@ def test_a_time_limit_stops_the_run(train, capsys):
     assert run.files(run.steps[-1]["step"])
 
 
+@pytest.mark.slow
 def test_a_run_moves_between_layouts(train, flags, tmp_path, capsys):
     two, four, shard = ["--batch_size", 1, "--gradient_merge_k_steps", 2], ["--train_step", 6], ["--dap_degree", 2]
     whole = train("whole", *two, *four)
@@ -87,6 +88,7 @@ def test_a_run_moves_between_layouts(train, flags, tmp_path, capsys):
             )
 
 
+@pytest.mark.slow
 def test_a_run_moves_into_and_out_of_stages_and_a_sharded_optimizer(train, flags, tmp_path):
     whole = train("whole", "--batch_size", 2, "--train_step", 6)
     train("run", "--batch_size", 2, "--train_step", 2)
@@ -106,6 +108,7 @@ def test_a_run_moves_into_and_out_of_stages_and_a_sharded_optimizer(train, flags
         assert relative_error(ours, theirs) < 1e-3
 
 
+@pytest.mark.slow
 def test_fp16_halves_its_scale_until_nothing_overflows_and_resumes_with_it(train):
     more = ["--precision", "fp16", "--amp_level", "O2", "--kernels", "plain", "--train_step", 12, "--save_step", 1]
     more += settings(train__loss_scale__initial=2**16, train__loss_scale__growth_steps=2, train__max_skipped_steps=1)
