@@ -40,9 +40,28 @@ class Group:
         self.collectives = 0  # how many this rank has entered
         self.bytes_exchanged = 0  # what a ring would send, or for a broadcast receive, on this rank
         self._handle = handle
+        self._on_compute_stream = False
         if self.size > 1:
             store = core.create_or_get_global_tcp_store()
             self._meeting_point = MeetingPoint(store, f"meeting/{handle.id}", rank, self.size)
+            self._warm_up()
+
+    def _warm_up(self) -> None:
+        """Paddle makes a communicator at its first collective, which may come when the card's memory is fullest."""
+        dist.stream.all_reduce(x := paddle.zeros([1]), group=self._handle)
+        x.item()
+
+    @contextlib.contextmanager
+    def on_compute_stream(self) -> Iterator[None]:
+        """Within the block, tensors' collectives run in order with the computing, so a CUDA graph can capture them.
+
+        They leave no task to wait for, and their results may be asked for inside the block or after it.
+        """
+        before, self._on_compute_stream = self._on_compute_stream, True
+        try:
+            yield
+        finally:
+            self._on_compute_stream = before
 
     def _meet(self) -> None:
         """Called before every collective."""
@@ -57,6 +76,9 @@ class Group:
     ) -> Later:
         tensors = [result, *(x.contiguous() for x in source)]  # the closure keeps them alive
         self._enter(kind, tensors[-1])
+        if self._on_compute_stream:
+            collective(*tensors, group=self._handle, sync_op=True, use_calc_stream=True, **options)
+            return lambda: result
         task = collective(*tensors, group=self._handle, sync_op=False, **options)
 
         def wait() -> Tensor:
@@ -128,6 +150,14 @@ class Group:
 class GlooGroup(Group):
     """Gloo always blocks, lacks all-to-all and reduce-scatter, and gives up on a collective after a fixed 30 s."""
 
+    def _warm_up(self) -> None:
+        """Gloo connects when its group is made."""
+
+    @contextlib.contextmanager
+    def on_compute_stream(self) -> Iterator[None]:
+        """A CPU has no streams, and gloo's collectives are in order already."""
+        yield
+
     def _meet(self) -> None:
         super()._meet()
         self._meeting_point.wait_for_all()
@@ -150,8 +180,9 @@ class GlooGroup(Group):
 
 @functools.cache
 def join_world() -> Group:
-    """Join the launcher's other ranks, over NCCL if the current device is a GPU and otherwise over gloo."""
-    os.environ["PADDLE_DISTRI_BACKEND"] = "gloo" if _on_cpu() else "nccl"
+    """Join the launcher's other ranks, over gloo on a CPU, NCCL on a GPU, and XCCL on a custom device."""
+    kind = paddle.get_device().partition(":")[0]
+    os.environ["PADDLE_DISTRI_BACKEND"] = {"cpu": "gloo", "gpu": "nccl"}.get(kind, "xccl")
     with contextlib.redirect_stderr(io.StringIO()):  # a banner of Paddle's flags
         handle = dist.init_parallel_env()
     return _wrap(range(dist.get_world_size()), handle)

@@ -59,6 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser, **defaults: Any) -> None:
     add(how, "--precision", "of the trunk", choices=PRECISIONS)
     add(how, "--amp_level", "16-bit products (O1), or activations too (O2)", str.upper, choices=("O1", "O2"))
     add(how, "--kernels", "auto takes the fused ones where they work", choices=("auto", "plain", "fused"))
+    how.add_argument("--graphs", action="store_true", help="on GPUs, replay the step from CUDA graphs")
     add(how, "--threads", "CPU threads a rank; by default the cores are shared out", at_least(1), "N")
     add(how, "--num_workers", "processes a rank that prepare examples", at_least(0), "N")
     add(how, "--dap_degree", "ranks that shard an example's activations", int, "N")

@@ -34,6 +34,7 @@ class Flags:
     precision: str = "fp32"
     amp_level: str = "O1"
     kernels: str = "auto"
+    graphs: bool = False
     threads: int | None = None
     num_workers: int = 2
     dap_degree: int = 1
