@@ -43,7 +43,7 @@ class Group:
         self._on_compute_stream = False
         if self.size > 1:
             store = core.create_or_get_global_tcp_store()
-            self._meeting_point = MeetingPoint(store, f"meeting/{handle.id}", rank, self.size)
+            self._meeting_point = MeetingPoint(store, f"meeting/{handle.id}", rank, self.size, self.ranks)
             self._warm_up()
 
     def _warm_up(self) -> None:
@@ -236,7 +236,7 @@ def _private_stores() -> Iterator[None]:
         if rank == 0:
             host = own_host()
             with socket.socket() as probe:
-                probe.bind((host, 0))
+                probe.bind(("", 0))  # Paddle's store needs the port on every interface
                 port = probe.getsockname()[1]
             _stores.append(core.TCPStore(host, port, True, 0))
             store.set(f"store/{name}", f"{host}:{port}")

@@ -22,3 +22,4 @@ def take_place(logging_level: str, distributed: bool) -> None:
     start_logging(logging_level if place.get("PADDLE_TRAINER_ID", "0") == "0" else "ERROR")
     if place:
         logger.info(f"Slurm started {place['PADDLE_TRAINERS_NUM']} ranks, which meet at {place['PADDLE_MASTER']}")
+        slurm.require_address(place["PADDLE_MASTER"].rpartition(":")[0])

@@ -1,9 +1,10 @@
 """A rank's place from Slurm's variables, for tasks that `srun` starts without Paddle's launcher."""
 
 import re
+import socket
 from collections.abc import Mapping
 
-from alphafold_paddle.errors import UserError
+from alphafold_paddle.errors import Failure, UserError
 
 _PORTS = range(20000, 30000)  # below those that Linux hands out by itself
 
@@ -41,13 +42,25 @@ def paddle_variables(environment: Mapping[str, str], distributed: bool) -> dict[
         "PADDLE_TRAINER_ID": str(rank),
         "PADDLE_TRAINERS_NUM": str(size),
         "PADDLE_MASTER": f"{host}:{port_text}",
-        "PADDLE_CURRENT_ENDPOINT": f"{own}:0",
+        "PADDLE_CURRENT_ENDPOINT": f"{own}:0",  # Paddle requires one, but nothing listens there
         "PADDLE_TRAINER_ENDPOINTS": f"{host}:{port_text}",
         "FLAGS_selected_gpus": "0" if sees_one_gpu else str(local),
     }
     if "SLURM_CPUS_PER_TASK" in environment:
         return variables | {"OMP_NUM_THREADS": environment.get("OMP_NUM_THREADS", environment["SLURM_CPUS_PER_TASK"])}
     return variables | {"PADDLE_LOCAL_SIZE": str(-(-size // nodes))}
+
+
+def require_address(master: str) -> None:
+    """Slurm's name for a node need not be one that the network knows."""
+    try:
+        socket.gethostbyname(master)
+    except socket.gaierror as error:
+        kind = Failure if error.errno == socket.EAI_AGAIN else UserError  # a name server may be down for a moment
+        raise kind(
+            f"cannot find the address of the first node, {master}: {error.strerror}. "
+            f"Set MASTER_ADDR to the NodeAddr that `scontrol show node {master}` gives"
+        ) from error
 
 
 def _first_node(environment: Mapping[str, str]) -> str:

@@ -3,11 +3,11 @@
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 
 from alphafold_paddle.cluster import mailbox
 from alphafold_paddle.data.examples import Example
-from alphafold_paddle.errors import Stopped, UserError
+from alphafold_paddle.errors import Failure, Stopped, UserError
 from alphafold_paddle.training.batches import Batches
 from alphafold_paddle.training.causes import explained
 from alphafold_paddle.training.checkpoints.saver import Saver
@@ -25,6 +25,7 @@ from alphafold_paddle.training.startup import Start, prepare_folders, started
 from alphafold_paddle.training.step import Trainer
 from alphafold_paddle.training.stopping import StopRequests
 from alphafold_paddle.training.tracing import Tracer
+from ppfleetx_ext.meeting import Unreachable
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +37,7 @@ def run(job: Job) -> Trainer:
     """
     deadline = None if job.flags.max_minutes is None else time.monotonic() + 60 * job.flags.max_minutes
     stopped_by = None
-    with explained(job), started(job) as begun:
+    with explained(job), _naming_unreachable_ranks(), started(job) as begun:
         if job.flags.only_test:
             _only_test(begun)
         elif job.flags.dry_run:
@@ -47,6 +48,14 @@ def run(job: Job) -> Trainer:
         advice = "--resume goes on from there" if job.flags.save_step else "saving is turned off"
         raise Stopped(f"{stopped_by} after step {begun.progress.step}; {advice}")
     return begun.trainer
+
+
+@contextmanager
+def _naming_unreachable_ranks() -> Iterator[None]:
+    try:
+        yield
+    except Unreachable as error:
+        raise Failure(str(error)) from error
 
 
 def _only_test(begun: Start) -> None:
