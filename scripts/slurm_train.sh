@@ -13,6 +13,9 @@
 set -uo pipefail
 python=${PYTHON:-python3}
 
+# In Slurm 22.05 to 23.02, srun does not inherit --cpus-per-task, and a rank would share one core with its workers.
+[[ -z ${SLURM_CPUS_PER_TASK:-} ]] || export SRUN_CPUS_PER_TASK=${SRUN_CPUS_PER_TASK:-$SLURM_CPUS_PER_TASK}
+
 # Slurm runs a copy of this file, so the package must be installed, or be in the working folder.
 ((${SLURM_RESTART_COUNT:-0} == 0)) || export ALPHAFOLD_PADDLE_RESTARTED=1
 "$python" -m alphafold_paddle supervise --max_restarts "${MAX_RESTARTS:-3}" -- \

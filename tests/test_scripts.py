@@ -1,6 +1,8 @@
 """The launch script and the configs for real runs."""
 
+import os
 import shlex
+import sys
 
 import pytest
 from reference import ROOT
@@ -48,3 +50,12 @@ def test_mistakes_are_explained():
     unknown, alone = gpu_train("nonsense"), gpu_train("initial_N8C64", PADDLE_MASTER="")
     assert unknown.returncode == 2 and "demo_initial_N1C1" in unknown.stderr
     assert alone.returncode == 2 and "set PADDLE_MASTER" in alone.stderr
+
+
+@pytest.mark.parametrize(("given", "passed"), [("8", "8"), ("", "unset")])
+def test_srun_is_told_the_cpus_of_a_task(given, passed, tmp_path):
+    (srun := tmp_path / "srun").write_text('#!/bin/sh\necho "${SRUN_CPUS_PER_TASK-unset}"\n')
+    srun.chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "PYTHON": sys.executable, "SLURM_CPUS_PER_TASK": given}
+    result = command(["env", "-u", "SRUN_CPUS_PER_TASK", "bash", ROOT / "scripts/slurm_train.sh"], env=env)
+    assert (result.returncode, result.stdout) == (0, f"{passed}\n")
