@@ -39,6 +39,8 @@ class Group:
         self.size = len(self.ranks)
         self.collectives = 0  # how many this rank has entered
         self.bytes_exchanged = 0  # what a ring would send, or for a broadcast receive, on this rank
+        # One count, of its collectives and meetings. `time_limit` moves it to memory that another process can read.
+        self.arrivals: list[int] | memoryview = [0]
         self._handle = handle
         self._on_compute_stream = False
         if self.size > 1:
@@ -66,6 +68,7 @@ class Group:
     def _meet(self) -> None:
         """Called before every collective."""
         self.collectives += 1
+        self.arrivals[0] += 1
 
     def _enter(self, kind: str, x: Tensor) -> None:
         self._meet()
@@ -139,6 +142,7 @@ class Group:
         """By rank, those that have one. They go from host to host, and leave the device to its work."""
         if self.size == 1:
             return {} if text is None else {0: text}
+        self.arrivals[0] += 1
         return self._meeting_point.share(text)
 
     def my_rows(self, x: Tensor) -> Tensor:

@@ -42,4 +42,7 @@ def _has_finished(descriptor: int) -> bool:
 
 
 if __name__ == "__main__":
+    # Slurm signals every process of a job. If this one ended, the other ranks would be killed while they save.
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+        signal.signal(number, signal.SIG_IGN)
     watch([int(word) for word in sys.argv[1:]])

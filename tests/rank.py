@@ -17,6 +17,7 @@ from unittest import mock
 import numpy as np
 
 from alphafold_paddle.cli.main import leave, main
+from alphafold_paddle.cluster.mailbox import RESTARTED
 from alphafold_paddle.cluster.slurm import paddle_variables
 from alphafold_paddle.runtime import start_paddle
 
@@ -49,6 +50,8 @@ def spoil(example, trainer, fault):
             os.kill(os.getpid(), signal.SIGKILL)
     if RANK == 0 and example.step == 1 and fault == "death":
         ctypes.PyDLL(None).sleep(600)  # as in a collective on a GPU: blocked, and holding Python's lock
+    if RANK == 1 and example.step == 2 and fault == "hang" and RESTARTED not in os.environ:
+        ctypes.PyDLL(None).sleep(600)
     return example
 
 

@@ -51,6 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser, **defaults: Any) -> None:
     add(end, "--train_step", "stop before this step", at_least(0), "N")
     add(end, "--train_epochs", "or after this many passes over the training clusters", positive_number, "X")
     add(length, "--max_minutes", "save and stop after this much time", positive_number, "X")
+    add(length, "--step_timeout", "kill the job as hung if a step takes more than S seconds", positive_number, "S")
     add(length, "--batch_size", "examples a step for each data-parallel replica", at_least(1), "N")
     add(length, "--gradient_merge_k_steps", "multiplies --batch_size", at_least(1), "K")
 

@@ -27,6 +27,7 @@ class Flags:
     train_step: int = 1000
     train_epochs: float | None = None  # takes the place of `train_step`
     max_minutes: float | None = None
+    step_timeout: float | None = None  # seconds
     batch_size: int = 1
     gradient_merge_k_steps: int = 1
 

@@ -23,6 +23,7 @@ from alphafold_paddle.training.replay import save_for_replay
 from alphafold_paddle.training.schedules import next_loss_scale, next_rates, plateau_metric
 from alphafold_paddle.training.startup import Start, prepare_folders, started
 from alphafold_paddle.training.step import Trainer
+from alphafold_paddle.training.step_timeout import LONGER, StepTimeout, step_timeout
 from alphafold_paddle.training.stopping import StopRequests
 from alphafold_paddle.training.tracing import Tracer
 from ppfleetx_ext.meeting import Unreachable
@@ -37,13 +38,15 @@ def run(job: Job) -> Trainer:
     """
     deadline = None if job.flags.max_minutes is None else time.monotonic() + 60 * job.flags.max_minutes
     stopped_by = None
-    with explained(job), _naming_unreachable_ranks(), started(job) as begun:
+    with explained(job), _naming_unreachable_ranks(), started(job) as begun, step_timeout(begun) as timeout:
         if job.flags.only_test:
-            _only_test(begun)
+            _only_test(begun, timeout)
         elif job.flags.dry_run:
+            if job.flags.step_timeout:
+                logger.info("--step_timeout does not limit a dry run")
             dry_run(begun)
         else:
-            stopped_by = _Loop(begun, StopRequests(begun.trainer.mesh.world, deadline)).run()
+            stopped_by = _Loop(begun, StopRequests(begun.trainer.mesh.world, deadline), timeout).run()
     if stopped_by:
         advice = "--resume goes on from there" if job.flags.save_step else "saving is turned off"
         raise Stopped(f"{stopped_by} after step {begun.progress.step}; {advice}")
@@ -58,21 +61,23 @@ def _naming_unreachable_ranks() -> Iterator[None]:
         raise Failure(str(error)) from error
 
 
-def _only_test(begun: Start) -> None:
+def _only_test(begun: Start, timeout: StepTimeout) -> None:
     job, trainer = begun.job, begun.trainer
+    step = begun.progress.step if begun.origin else job.flags.start_step
     with open_loggers(job, trainer, steps=None) as log:
-        for result in Evaluator(job, trainer)(begun.progress.step if begun.origin else job.flags.start_step):
+        for result in Evaluator(job, trainer, lambda: timeout.begin(f"evaluating a chain at step {step}"))(step):
             log.evaluation(result)
+        timeout.end()
 
 
 class _Loop:
-    def __init__(self, begun: Start, stop: StopRequests) -> None:
-        self.begun, self.stop = begun, stop
+    def __init__(self, begun: Start, stop: StopRequests, timeout: StepTimeout) -> None:
+        self.begun, self.stop, self.timeout = begun, stop, timeout
         job, trainer, progress = self.job, self.trainer, self.progress = begun.job, begun.trainer, begun.progress
         self.flags, self.batches = job.flags, Batches(job, trainer)
         trainer.score_every = self.flags.log_step
         self.steps = range(progress.step + 1, self.batches.end)
-        self.saver, self.evaluator = Saver(job, trainer), Evaluator(job, trainer, stop.check)
+        self.saver, self.evaluator = Saver(job, trainer), Evaluator(job, trainer, self._before_chain)
         self.faults = FaultCounter(job, progress, lambda: save_for_replay(job, trainer, progress, self.batches.maker))
 
     def run(self) -> str | None:
@@ -84,6 +89,7 @@ class _Loop:
         # A checkpoint is saved before its step's evaluation, which the earlier run may not have finished.
         owed = self.begun.resumes_step and self._is_due(progress.step, self.flags.eval_step)
         owed = owed or (self.flags.eval_first and not self.begun.resumes_step)
+        self.timeout.begin(f"preparing for step {steps.start}")
         prepare_folders(self.begun, redo_evaluation=owed)
         try:
             with self.stop.listening():
@@ -118,14 +124,21 @@ class _Loop:
                 if evaluate_first:
                     self._evaluate(log)
                 for step in self.steps:
+                    # The first step compiles kernels and starts workers, and the last traced one writes the trace.
+                    self.timeout.begin(f"step {step}", LONGER if step == self.steps[0] or step in tracer.steps else 1)
                     with tracer.around(step):
                         self._step(step, examples, log)
                     collect_garbage(step)
+                self._finish_saving()
             except Stopped:
                 # An unfinished step has changed only the gradient, so the buffers are still the last step's.
                 if self.flags.save_step and self.progress.step >= self.steps.start:
-                    self.saver.save(self.progress)
+                    self._save()
                     self.saver.prune(self.progress)
+                self._finish_saving()
+                raise
+            except Exception:
+                self.timeout.begin_alone(f"ending after an error that followed step {self.progress.step}")
                 raise
 
     def _step(self, step: int, examples: Iterator[Example], log: Logger) -> None:
@@ -136,7 +149,7 @@ class _Loop:
         log.step(result)
         self.faults.note(result)
         if saves := self._is_due(step, flags.save_step):
-            self.saver.save(progress)
+            self._save()
         elif self._is_due(step, flags.drift_step):
             require_same_weights(trainer.optimizer.weights, trainer.mesh, step)
         if self._is_due(step, flags.eval_step):
@@ -162,7 +175,21 @@ class _Loop:
                 self.progress.note_evaluation(result, self.flags.keep_best)
                 self.progress.note_plateau(result, plateau_metric(train), train.optimizer.plateau.patience)
         if self.flags.save_step and self.progress.best_step == self.progress.step:
-            self.saver.save(self.progress)
+            self._save()
+
+    def _before_chain(self) -> None:
+        self.timeout.begin(f"evaluating a chain after step {self.progress.step}")
+        self.stop.check()
+
+    def _save(self) -> None:
+        self.timeout.begin(f"saving step {self.progress.step}")
+        self.saver.save(self.progress)
+
+    def _finish_saving(self) -> None:
+        """The last save has a limit too. The uploads that may follow it have none, as the run's work is safe."""
+        self.timeout.begin(f"saving step {self.progress.step}")
+        self.saver.wait()
+        self.timeout.end()
 
     def _set_status(self, status: str) -> None:
         if self.trainer.mesh.world.rank == 0:
