@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import json
 import os
 import pickle
@@ -10,6 +11,7 @@ from unittest import mock
 import numpy as np
 import paddle
 import pytest
+import safetensors.paddle
 from models import layout_of
 from reference import read_json, shared, synthetic_weights
 
@@ -19,7 +21,7 @@ from alphafold_paddle.config.tree import leaves
 from alphafold_paddle.model.alphafold import AlphaFold
 from alphafold_paddle.training.flat import FlatParameters
 from alphafold_paddle.weights.deepmind import npz_layout
-from alphafold_paddle.weights.helixfold import pdparams_layout
+from alphafold_paddle.weights.helixfold import pdparams_layout, to_unfused
 from alphafold_paddle.weights.loading import initialize, load_weights, read_weights, save_weights
 
 PAE, RESOLVED = "model.heads.predicted_aligned_error.weight", "model.heads.experimentally_resolved.weight"
@@ -162,6 +164,19 @@ def test_a_file_cut_short_is_named(name, tmp_path, small_weights):
     (tmp_path / name).write_bytes(whole[: len(whole) // 2])
     with pytest.raises(afp.UserError, match=f"cannot read the weights .*{name}"):
         read_weights(tmp_path / name)
+
+
+@pytest.mark.parametrize("dtypes", [["bfloat16"], ["bfloat16", "float32", "float16"]], ids=["bf16", "mixed"])
+def test_a_safetensors_file_in_bf16_is_read_exactly(dtypes, tmp_path, small_weights):
+    arrays = to_unfused(values(afp.load_model(small_weights, config := shared("reference/configs/small.json"))))
+    first = next(iter(arrays))
+    arrays[first].flat[:3] = 3e38, -1e-38, 1 + 2**-7  # beyond fp16's range at both ends, and bf16's last bit
+    kinds = dict(zip(arrays, itertools.cycle(dtypes)))
+    tensors = {key: paddle.to_tensor(np.ascontiguousarray(value)).astype(kinds[key]) for key, value in arrays.items()}
+    safetensors.paddle.save_file(tensors, path := tmp_path / "w.safetensors")
+    assert b'"BF16"' in path.read_bytes()
+    expected = {key: tensor.astype("float32").numpy() for key, tensor in tensors.items()}
+    assert_same(to_unfused(values(afp.load_model(path, config))), expected)
 
 
 def test_a_record_from_a_later_release_is_refused(tmp_path):

@@ -27,8 +27,19 @@ def read_safetensors(path: Path) -> WeightsFile:
         position, config = facts.get("outer_product_mean_position"), facts.get("model_config")
         if position not in (None, *POSITIONS) or not isinstance(config, dict | None):
             raise ValueError("its metadata is damaged")
-        arrays = {key: as_float32(key, file.get_tensor(key)) for key in file.keys()}  # noqa: SIM118
+        kinds = {key: file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
+        bits = _bf16_bits(path) if "BF16" in kinds.values() else {}
+        arrays = {key: as_float32(key, bits[key] if key in bits else file.get_tensor(key)) for key in kinds}
     return WeightsFile(arrays, functools.partial(pdparams_layout, fused=False), position, config, facts.get("step"))
+
+
+def _bf16_bits(path: Path) -> Arrays:
+    """The bf16 tensors as 16-bit integers, since NumPy has no such type."""
+    return {
+        key: np.frombuffer(tensor["data"], "<u2").reshape(tensor["shape"])
+        for key, tensor in safetensors.deserialize(path.read_bytes())
+        if tensor["dtype"] == "BF16"
+    }
 
 
 def write_safetensors(
