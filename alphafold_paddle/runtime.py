@@ -5,7 +5,6 @@ import functools
 import os
 import re
 import resource
-import shutil
 import subprocess
 import sys
 import warnings
@@ -52,13 +51,15 @@ def check_install(builds: dict[str, str]) -> None:
 
 
 def has_nvidia_gpu() -> bool:
-    tool = shutil.which("nvidia-smi")
-    if tool is None or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return False
+    return os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and "GPU 0" in ask_nvidia_smi("-L")
+
+
+def ask_nvidia_smi(*arguments: str) -> str:
+    """Its answer, or nothing if it is absent or hangs."""
     try:
-        return b"GPU 0" in subprocess.run([tool, "-L"], capture_output=True, timeout=20).stdout
+        return subprocess.run(["nvidia-smi", *arguments], capture_output=True, text=True, timeout=20).stdout
     except (OSError, subprocess.TimeoutExpired):
-        return False
+        return ""
 
 
 def cpu_description() -> str:
@@ -67,6 +68,13 @@ def cpu_description() -> str:
         first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
         return "\n".join(re.findall(r"^(?:vendor_id|model name|flags|Features|CPU part).*", first, re.M))
     return ""
+
+
+def cache_dir() -> Path:
+    """Where compiled kernels are kept."""
+    if chosen := os.environ.get("ALPHAFOLD_PADDLE_CACHE"):
+        return Path(chosen).absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "alphafold-paddle"
 
 
 @functools.cache
@@ -86,11 +94,12 @@ def start_paddle() -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="No ccache found")
         import paddle
+    from alphafold_paddle.gpu import Gpu
 
     # Views that are not contiguous make every later op copy them, slowly.
     paddle.set_flags({"FLAGS_use_stride_kernel": False})
     if paddle.device.is_compiled_with_cuda():
-        paddle.base.core.set_cublas_switch(False)  # geometry and losses need true fp32 products; see `ops.tf32`
+        Gpu.allow_tf32(False)  # geometry and losses need true fp32 products; see `ops.tf32`
     set_threads(threads)
 
 
@@ -145,8 +154,10 @@ def select_device(wanted: str) -> tuple[str, str | None]:
     """Make `auto`, `cpu`, `gpu` or `gpu:N` the current device. Returns it, and any warning to show."""
     import paddle
 
-    built_for_gpu = paddle.device.is_compiled_with_cuda()
-    gpus = paddle.device.cuda.device_count() if built_for_gpu else 0
+    from alphafold_paddle.gpu import Gpu, gpu_type
+
+    built_for_gpu = gpu_type() is not Gpu or paddle.device.is_compiled_with_cuda()
+    gpus = gpu_type().count() if built_for_gpu else 0
     switch = f"this is Paddle's CPU build. For GPUs, run `{_UNINSTALL}` and then `{_INSTALL_GPU}`"
     warning = None
     if wanted == "auto" and not gpus:
@@ -163,25 +174,21 @@ def select_device(wanted: str) -> tuple[str, str | None]:
     index = int(wanted.partition(":")[2] or os.environ.get("FLAGS_selected_gpus", "0").split(",")[0])  # noqa: SIM112
     if index >= gpus:
         raise UserError(f"--device {wanted}: " + (f"Paddle sees {gpus} GPUs" if built_for_gpu else switch))
-    paddle.set_device(f"gpu:{index}")
+    gpu_type()(index).activate()
     return f"gpu:{index}", None
 
 
 def free_device_bytes() -> float:
     """What this rank may still take. A tenth of a card is left to CUDA, NCCL and gaps between tensors."""
-    import paddle
+    from alphafold_paddle.gpu import current_gpu
 
-    if paddle.get_device() == "cpu":
-        return free_bytes()
-    return (
-        USABLE_SHARE * paddle.device.cuda.get_device_properties().total_memory - paddle.device.cuda.memory_allocated()
-    )
+    return USABLE_SHARE * gpu.total_bytes - gpu.allocated_bytes if (gpu := current_gpu()) else free_bytes()
 
 
 def peak_memory_bytes() -> int:
     """Of the tensors on a GPU, or of the whole process on a CPU."""
-    import paddle
+    from alphafold_paddle.gpu import current_gpu
 
-    if paddle.get_device() != "cpu":
-        return int(paddle.device.cuda.max_memory_allocated())
+    if gpu := current_gpu():
+        return gpu.peak_bytes
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

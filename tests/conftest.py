@@ -2,12 +2,16 @@ import logging
 
 import numpy as np
 import pytest
+from rank import start_device
 from reference import synthetic_weights
 from runs import settings, small_run, train_here
 
-from alphafold_paddle.runtime import start_paddle
+SIMULATION = start_device()
 
-start_paddle()
+
+@pytest.fixture
+def simulation():
+    return SIMULATION
 
 
 @pytest.fixture(params=["plain", "fused"])

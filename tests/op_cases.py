@@ -10,6 +10,7 @@ from alphafold_paddle.runtime import set_threads, start_paddle
 
 start_paddle()
 
+from alphafold_paddle.ops.arguments import Dropout  # noqa: E402
 from alphafold_paddle.ops.cpu import kernels  # noqa: E402
 from alphafold_paddle.ops.cpu.backend import CpuOps  # noqa: E402
 from alphafold_paddle.ops.plain import AdamStep  # noqa: E402
@@ -52,6 +53,14 @@ def add(*keep):
     return "add", {"x": normal(5, 7, 19), "update": normal(5, 7, 19), "keep": normal(*keep, 19) if keep else None}
 
 
+def dropout(shared_axis, *shape):
+    keep = Dropout(np.array([2**32 - 1, 5]), 2**31 - 7, 0.25, shared_axis, first_row=3)
+    return "add", {"x": normal(*shape), "update": normal(*shape), "keep": keep}
+
+
+DROPOUTS = [dropout(0, 5, 7, 19), dropout(1, 5, 67, 3), dropout(None, 3, 41, 130), dropout(None, 37, 65)]
+
+
 def adam(n, average):
     buffers = {"weights": normal(n), "gradient": normal(n), "first": normal(n), "second": normal(n) ** 2}
     step = AdamStep(0.7, 0.1, 0.2, 0.3, 1.1, 0.01, 0.4)
@@ -83,6 +92,7 @@ CASES = [
     ("gate", {"x": normal(9, 1, 35), "logits": normal(9, 301, 35)}),
     ("gate", {"x": normal(9, 7, 35), "factor": normal(9, 7)}),
     *(add(*keep) for keep in [(), (1, 7), (5, 1), (5, 7)]),
+    *DROPOUTS,
     ("fork", {"x": normal(5, 7, 19)}),
     ("swap", {"x": normal(67, 35)}),
     ("swap", {"x": normal(3, 131, 19), "axis": 1}),

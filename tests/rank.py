@@ -20,8 +20,15 @@ from alphafold_paddle.cli.main import leave, main
 from alphafold_paddle.cluster.mailbox import RESTARTED
 from alphafold_paddle.cluster.slurm import paddle_variables
 from alphafold_paddle.runtime import start_paddle
+from utils.simulated_gpu.device import simulate
 
 RANK = int(os.environ.get("PADDLE_TRAINER_ID", os.environ.get("SLURM_PROCID", 0)))
+
+
+def start_device():
+    """Import Paddle, and with it a simulated GPU if SIMULATED_GPU is set: one that computes, unless that is `dry`."""
+    kind = os.environ.get("SIMULATED_GPU")
+    return simulate(dry=kind == "dry") if kind else start_paddle()
 
 
 def digest(tensor):
@@ -69,6 +76,14 @@ def evaluation_fault(fault):
     return mock.patch.object(OuterProductMean, "forward", forward)
 
 
+def kernel_fault(fault):
+    from alphafold_paddle.ops import select
+
+    if fault == "compiler" and RANK == 1:
+        return mock.patch.object(select, "_checked", return_value="there is no compiler")
+    return contextlib.nullcontext()
+
+
 def record_run(folder, arguments, fault=None):
     """Leaves `gradient.npz`, the first step's, and each step's checksums in `state<rank>.json`."""
     from late_transport import delivering_late
@@ -91,7 +106,7 @@ def record_run(folder, arguments, fault=None):
         return result
 
     folder.mkdir(parents=True, exist_ok=True)
-    with mock.patch.object(Trainer, "step", step), evaluation_fault(fault):
+    with mock.patch.object(Trainer, "step", step), evaluation_fault(fault), kernel_fault(fault):
         status = main(["train", "--log_dir", str(folder), "--model_dir", str(folder), *map(str, arguments)])
     (folder / f"state{RANK}.json").write_text(json.dumps(states))
     (folder / f"costs{RANK}.json").write_text(json.dumps({"exchanged": exchanged, "adam_and_weights": held}))
@@ -107,7 +122,7 @@ def by_parameter(trainer):
 
 if __name__ == "__main__":
     os.environ.update(paddle_variables(os.environ, distributed=True))  # Paddle is imported before `train` runs
-    start_paddle()
+    start_device()
     for folder, run in json.loads(Path(sys.argv[1]).read_text()).items():
         if status := record_run(Path(folder), **run):
             leave(status)

@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 from rank import record_run
 from reference import ROOT, shared
-from tensorboardX.proto.event_pb2 import Event
 
+from alphafold_paddle.sample.dataset import write_dataset
 from alphafold_paddle.weights import checkpoint
 from utils.ranks import launcher, private_network
 
@@ -58,6 +58,8 @@ class Run:
 
 def scalars(folder):
     """{tag: [(step, value)]} of a TensorBoard folder."""
+    from alphafold_paddle.training.loggers.tensorboardx import Event  # which imports Paddle
+
     data, found, position = b"".join(path.read_bytes() for path in sorted(folder.glob("events*"))), {}, 0
     while position < len(data):
         (length,) = struct.unpack_from("<Q", data, position)
@@ -86,6 +88,17 @@ def small_run(weights):
         *settings(data__eval__max_msa_clusters=11, data__common__max_extra_msa=13, train__crop_size=23),
         *settings(model__global_config__subbatch_size=16, train__optimizer__warmup_steps=0),
         *settings(train__optimizer__lr=1e-4, train__distill_prob=0.4, train__loss_rescale_with_n_res=True),
+    ]
+
+
+def sample_run(folder):
+    """The tiny model on the package's sample, with dropout, recycling, recompute, violations and templates."""
+    return [
+        *("--model_name", "tiny", "--data_config", write_dataset(folder), "--seed", 0, "--train_step", 4),
+        *("--num_workers", 0, "--eval_step", 0, "--save_step", 0),
+        *settings(model__global_config__zero_init=False, model__global_config__use_remat=True, model__num_recycle=2),
+        *settings(model__heads__structure_module__structural_violation_loss_weight=0.1, data__eval__fixed_size=True),
+        *settings(train__crop_size=13, train__optimizer__warmup_steps=0, train__optimizer__lr=1e-4),
     ]
 
 

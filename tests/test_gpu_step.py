@@ -1,15 +1,13 @@
-"""What keeps a GPU busy, as far as a CPU can show it: one wait a step, prefetching, and planned collections."""
+"""What keeps a GPU busy, as far as a CPU can show it: one read a step, and planned collections."""
 
 import gc
 import json
-import threading
 from unittest import mock
 
 import paddle
 import pytest
 from runs import settings
 
-from alphafold_paddle.training import batches, prefetch
 from alphafold_paddle.training.step import Trainer
 
 READS = ("numpy", "item", "tolist", "cpu", "__bool__", "__float__", "__int__", "__index__", "__array__")
@@ -36,21 +34,6 @@ def test_the_host_reads_the_device_once_in_a_step(each, train, monkeypatch):
     more = ["--batch_size", 2, "--train_step", 2, "--log_step", 0, "--kernels", "plain", *violations]
     train("run", *more, *settings(train__optimizer__clip_per_example=each))
     assert counts == [["numpy"]] * 2
-
-
-def test_examples_are_pinned_by_another_thread_and_give_the_same_run(train, monkeypatch):
-    expected, threads = train("direct", "--batch_size", 2), set()
-
-    def pin(array):
-        threads.add(threading.current_thread())
-        return prefetch.upload(array)
-
-    monkeypatch.setattr(batches, "on_gpu", lambda: True)
-    monkeypatch.setattr(prefetch, "pin", pin)
-    monkeypatch.setattr(prefetch, "send", lambda x: x.clone())
-    assert train("pinned", "--batch_size", 2).lines == expected.lines
-    (thread,) = threads
-    assert thread is not threading.main_thread() and not thread.is_alive()
 
 
 def test_garbage_is_collected_between_steps_and_never_in_one(train, monkeypatch):

@@ -10,7 +10,7 @@ LEVELS = [
     "__init__ __main__",
     "api",
     "cli",
-    "report prediction",
+    "report prediction checking",
     "training",
     "planning inspection cluster",
     "weights losses",
@@ -18,11 +18,22 @@ LEVELS = [
     "ops geometry",
     "data metrics sample",
     "formats runtime",
-    "chemistry config terminal signals randomness host_memory",
+    "gpu chemistry config terminal signals randomness host_memory",
     "arrays errors __version__ ppfleetx_ext",
 ]
 LEVEL = {part: level for level, row in enumerate(LEVELS) for part in row.split()}
-WITH_PADDLE = {"training", "weights", "losses", "model", "ops", "geometry", "runtime", "ppfleetx_ext"}
+WITH_PADDLE = {
+    "checking",
+    "training",
+    "weights",
+    "losses",
+    "model",
+    "ops",
+    "geometry",
+    "runtime",
+    "gpu",
+    "ppfleetx_ext",
+}
 FILES = sorted(
     path.relative_to(ROOT) for name in ("alphafold_paddle", "ppfleetx_ext") for path in (ROOT / name).rglob("*.py")
 )

@@ -22,6 +22,8 @@ SHORT_CHAINS = {"MAX_EVAL_SIZE": "100"}  # leaves one validation chain and one t
 PAIR, SHARD = ["--batch_size", 2], "--shard_optimizer"
 KEEP_ALL, KEEP_HALF = settings(model__global_config__use_remat=False), settings(model__global_config__remat_every=2)
 FP16 = ["--precision", "fp16", "--amp_level", "O2", "--kernels", "plain"]
+NO_DROPOUT = settings(model__global_config__deterministic=True)
+NO_VIOLATIONS = settings(model__heads__structure_module__structural_violation_loss_weight=0)
 
 # name: ranks, its flags, and those of its serial twin. The global batch is always 2.
 LAYOUTS = {
@@ -46,6 +48,7 @@ OTHERS = {
         "nan_each": settings(train__optimizer__clip_per_example=True),
         "nan_dap2": ["--dap_degree", 2],
         "slow": EVALUATE,
+        "compiler": ["--train_step", 2],
         "late_dap2": [*PAIR, "--dap_degree", 2],
         "late_dap2_sync": [*PAIR, "--dap_degree", 2, "--dap_comm_sync"],
         "late_dp2_keep_all": [*KEEP_ALL, SHARD],
@@ -57,7 +60,7 @@ OTHERS = {
         "dap2_bp2_long": [*BOTH, *LONG],
         "stage2_dap2": [*PAIR, "--stage_degree", 2, "--dap_degree", 2],
         "stage2_bp2": [*PAIR, "--stage_degree", 2, "--bp_degree", 2],
-        "fp16": [*BOTH, *PAIR, *FP16],
+        "fp16": [*BOTH, *PAIR, *FP16, *NO_VIOLATIONS],
         **{level: [*BOTH, *PAIR, "--precision", "bf16", "--amp_level", level] for level in ("O1", "O2")},
     },
     8: {"late_all": BOTH, "full_all": [*BOTH, SHARD, *KEEP_ALL, "--train_step", 1]},
@@ -252,14 +255,17 @@ def test_bf16_differs_from_fp32_and_follows_it(level, where, serial, parallel):
     assert cosine(flat(run.gradient), flat(exact.gradient)) > 0.99
 
 
-@pytest.mark.parametrize("where", ["serial", pytest.param("dap2_bp2", marks=pytest.mark.slow)])
-def test_fp16_follows_fp32(where, serial, parallel):
-    exact = serial(*PAIR, *AT_END, *mode("averaged"))
-    run = serial(*PAIR, *AT_END, *FP16) if where == "serial" else parallel(4)[0]["fp16"]
+# With random weights the violations magnify every rounding, by a factor that varies tenfold with the dropout masks.
+@pytest.mark.parametrize(
+    ("ranks", "flags", "limit"), tiered((1, NO_DROPOUT, 0.05), (1, NO_VIOLATIONS, 0.02), (4, NO_VIOLATIONS, 0.02))
+)
+def test_fp16_follows_fp32(ranks, flags, limit, serial, parallel):
+    exact = serial(*PAIR, *AT_END, *flags)
+    run = serial(*PAIR, *AT_END, *FP16, *flags) if ranks == 1 else parallel(4)[0]["fp16"]
     assert run.states()[-1]["updates"] == 4
     for step, expected in zip(run.steps, exact.steps, strict=True):
         assert step["loss"] == pytest.approx(expected["loss"], rel=5e-3)
-    assert 1e-4 < relative_error(flat(run.gradient), flat(exact.gradient)) < 0.05
+    assert 1e-4 < relative_error(flat(run.gradient), flat(exact.gradient)) < limit
 
 
 @pytest.mark.parametrize("name", ["nan", "nan_each", "nan_dap2"])
@@ -281,6 +287,13 @@ def test_a_rank_far_slower_than_the_other_is_waited_for(parallel):
 
 
 @pytest.mark.slow
+def test_if_one_rank_lacks_the_fused_kernels_all_take_the_plain_ones_and_it_is_named(parallel):
+    runs, output = parallel(2)
+    assert "Using the plain kernels, not the fused ones: on rank 1, there is no compiler" in output
+    assert json.loads((runs["compiler"].folder / "runs.jsonl").read_text())["execution"]["kernels"] == "plain"
+    assert runs["compiler"].states(0) == runs["compiler"].states(1)
+
+
 def test_start_up_prints_the_layout_and_the_global_batch(parallel):
     _, output = parallel(8)
     assert "Layout: dp2 x dap2 x bp2" in output and "global batch 2" in output

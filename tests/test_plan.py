@@ -41,6 +41,13 @@ def test_the_defaults_are_one_h100_for_each_rank_that_the_degrees_need(plan):
     assert four["layout"] == "dp1 x dap2 x bp2" and four["flops_per_step"] == one["flops_per_step"]
 
 
+def test_graphs_free_a_sharded_step_from_its_host(plan):
+    def seconds(dap, *flags):
+        return plan(*O2, "--dap_degree", dap, *flags)["estimated_step_seconds"]
+
+    assert seconds(8) > 0.7 * seconds(1) and seconds(8, "--graphs") < 0.4 * seconds(1, "--graphs")
+
+
 def test_each_saving_lowers_the_peak(plan):
     def peak(*flags):
         return plan("--cards", 8, *flags)["peak_memory_bytes"]

@@ -206,7 +206,7 @@ def test_partial_loads(train, capsys):
     assert "in another shape: alphafold_iteration.distogram_head.half_logits.weight" in capsys.readouterr().out
 
 
-def test_a_checkpoint_of_format_1_opens_and_goes_on(tmp_path):
+def test_a_checkpoint_of_format_1_opens_and_goes_on(tmp_path, capsys):
     saved = Path(shutil.copytree(ROOT / "tests/fixtures/checkpoint_v1", tmp_path / "models/step_1"))
     state, model = checkpoint.verify(saved), afp.load_model(saved)
     ours = to_unfused({name: parameter.numpy() for name, parameter in model.named_parameters()})
@@ -217,6 +217,8 @@ def test_a_checkpoint_of_format_1_opens_and_goes_on(tmp_path):
     assert main(["demo", "--out", *map(str, [tmp_path, *more])]) == 0
     assert [step["step"] for step in Run(tmp_path / "log").steps] == [2]
     assert checkpoint.verify(tmp_path / "models/step_2")["updates"] == state["updates"] + 1 == 3
+    assert main(["demo", "--out", *map(str, [tmp_path, *more, "--train_step", 4])]) == 0
+    assert capsys.readouterr().out.count("drew dropout masks in another way") == 1
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ from paddle import Tensor
 
 from alphafold_paddle import arrays
 from alphafold_paddle.chemistry import atoms, rigid_groups
-from alphafold_paddle.geometry.frames import Frames
+from alphafold_paddle.geometry.frames import Frames, batched_matmul
 from alphafold_paddle.geometry.tables import Table
 
 _DEFAULT_ROTATION = Table(rigid_groups.DEFAULT_FRAME[..., :3, :3])
@@ -17,16 +17,17 @@ _GROUP_OF_ATOM = Table(arrays.one_hot(rigid_groups.ATOM14_GROUP, 8) * atoms.ATOM
 _ATOM37_FROM_ATOM14 = Table(arrays.one_hot(atoms.ATOM37_TO_ATOM14, 14) * atoms.ATOM37_MASK[..., None])
 # A rotation about x, by rows, from (sin, cos, 1).
 _ABOUT_X = Table(np.array([[0, 0, 0, 0, 0, -1, 0, 1, 0], [0, 0, 0, 0, 1, 0, 0, 0, 1], [1] + [0] * 8], float))
+_NO_TURN = Table(np.array([0.0, 1.0]))  # its sine and cosine
 
 
 def group_frames(aatype: Tensor, backbone: Frames, sin_cos: Tensor) -> Frames:
     """The global frames [L, N_res, 8] of the rigid groups, from backbones [L, N_res] and angles [L, N_res, 7, 2]."""
     layers, num_res = sin_cos.shape[:2]
-    no_turn = paddle.arange(2, dtype="float32").expand([layers, num_res, 1, 2])
+    no_turn = _NO_TURN.tensor.expand([layers, num_res, 1, 2])
     angles = paddle.concat([paddle.concat([no_turn, sin_cos], 2), paddle.ones([layers, num_res, 8, 1])], -1)
     turns = paddle.matmul(angles, _ABOUT_X.tensor).reshape([layers, num_res, 8, 3, 3])
     in_parent = Frames(
-        paddle.matmul(_DEFAULT_ROTATION[aatype], turns), _DEFAULT_TRANSLATION[aatype].expand([layers, num_res, 8, 3])
+        batched_matmul(_DEFAULT_ROTATION[aatype], turns), _DEFAULT_TRANSLATION[aatype].expand([layers, num_res, 8, 3])
     )
 
     groups = [backbone[:, :, None].compose(in_parent[:, :, : rigid_groups.CHI1 + 1])]
@@ -37,7 +38,7 @@ def group_frames(aatype: Tensor, backbone: Frames, sin_cos: Tensor) -> Frames:
 
 def atom14_positions(aatype: Tensor, flat_frames: Tensor) -> Tensor:
     """[L, N_res, 14, 3] from the groups' frames [L, N_res, 8, 12]; absent atoms are at 0."""
-    frames = Frames.from_flat(paddle.matmul(_GROUP_OF_ATOM[aatype], flat_frames))
+    frames = Frames.from_flat(batched_matmul(_GROUP_OF_ATOM[aatype], flat_frames))
     return frames.apply(_POSITION_IN_GROUP[aatype].unsqueeze(-2)).squeeze(-2)
 
 

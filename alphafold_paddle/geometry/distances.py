@@ -4,7 +4,7 @@ import paddle
 from paddle import Tensor
 
 from alphafold_paddle.geometry.frames import Frames
-from alphafold_paddle.geometry.tables import one_hot
+from alphafold_paddle.geometry.tables import linspace, one_hot
 
 
 def squared_distances(a: Tensor, b: Tensor) -> Tensor:
@@ -18,7 +18,7 @@ def squared_distances(a: Tensor, b: Tensor) -> Tensor:
 
 def distogram_one_hot(rows: Tensor, columns: Tensor, min_bin: float, max_bin: float, num_bins: int) -> Tensor:
     """[A, B, num_bins]: bin k is edge k < distance < edge k + 1. Below the first edge no bin is set."""
-    edges = paddle.concat([paddle.linspace(min_bin, max_bin, num_bins).square(), paddle.full([1], 1e8)])
+    edges = paddle.concat([linspace(min_bin, max_bin, num_bins).square(), paddle.full([1], 1e8)])
     squared = squared_distances(rows, columns)
     exceeded, reached = paddle.bucketize(squared, edges), paddle.bucketize(squared, edges, right=True)
     return one_hot(exceeded * (exceeded == reached).astype("int64") - 1, num_bins)  # nor is one on an edge

@@ -30,6 +30,14 @@ def _outer(a: Tensor, b: Tensor) -> Tensor:
     return (a.unsqueeze(-1) * b.unsqueeze(-2)).flatten(-2)
 
 
+def batched_matmul(a: Tensor, b: Tensor, transpose_b: bool = False) -> Tensor:
+    """[..., M, K] times [..., K, N]. Left to broadcast the leading axes itself, Paddle waits for the whole GPU."""
+    if a.shape[:-2] != b.shape[:-2]:
+        batch = list(np.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
+        a, b = (x if x.shape[:-2] == batch else x.expand([*batch, *x.shape[-2:]]) for x in (a, b))
+    return paddle.matmul(a, b, transpose_y=transpose_b)
+
+
 @dataclass(frozen=True)
 class Frames:
     """x -> rotation x + translation."""
@@ -55,15 +63,15 @@ class Frames:
 
     def apply(self, points: Tensor) -> Tensor:
         """Each frame's own points [..., P, 3], from local to global coordinates."""
-        return paddle.matmul(points, self.rotation, transpose_y=True) + self.translation.unsqueeze(-2)
+        return batched_matmul(points, self.rotation, transpose_b=True) + self.translation.unsqueeze(-2)
 
     def invert_apply(self, points: Tensor) -> Tensor:
         """Each frame's own points [..., P, 3], from global to local coordinates."""
-        return paddle.matmul(points - self.translation.unsqueeze(-2), self.rotation)
+        return batched_matmul(points - self.translation.unsqueeze(-2), self.rotation)
 
     def compose(self, inner: "Frames") -> "Frames":
         translation = self.apply(inner.translation.unsqueeze(-2)).squeeze(-2)
-        return Frames(paddle.matmul(self.rotation, inner.rotation), translation)
+        return Frames(batched_matmul(self.rotation, inner.rotation), translation)
 
     def __getitem__(self, index: Any) -> "Frames":
         """Index the leading axes."""

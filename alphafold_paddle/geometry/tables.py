@@ -1,5 +1,7 @@
 """Constant arrays as tensors, copied to each device once."""
 
+import functools
+
 import numpy as np
 import paddle
 from paddle import Tensor
@@ -27,5 +29,19 @@ class Table:
 def one_hot(indices: Tensor, depth: int) -> Tensor:
     """[...] integers to [..., depth] fp32. Unlike Paddle's, an index out of range (in padding) gives zeros."""
     # Rows of a table, between two of zeros: on a CPU, far faster than a broadcast comparison.
-    rows = paddle.nn.functional.pad(paddle.eye(depth), [1, 1, 0, 0])
-    return paddle.nn.functional.embedding(indices.clip(-1, depth) + 1, rows)
+    return paddle.nn.functional.embedding(indices.clip(-1, depth) + 1, _one_hot_rows(depth).tensor)
+
+
+@functools.cache
+def _one_hot_rows(depth: int) -> Table:
+    return Table(np.eye(depth + 2, depth, -1))
+
+
+def linspace(start: float, stop: float, count: int) -> Tensor:
+    """Paddle's, made once: on a GPU each call would wait for the device."""
+    return _linspace(start, stop, count, paddle.get_device())
+
+
+@functools.cache
+def _linspace(start: float, stop: float, count: int, device: str) -> Tensor:
+    return paddle.linspace(start, stop, count)

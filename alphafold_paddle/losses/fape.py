@@ -34,10 +34,12 @@ class Target:
         )
         return squared_aligned_errors(frames, points, true_frames, (self.points - centre) * point_mask)
 
-    def fape(self, frames: Frames, points: Tensor, clamp: float | None, length_scale: float) -> Tensor:
-        """[...]."""
+    def fape(self, frames: Frames, points: Tensor, clamp: Tensor | float | None, length_scale: float) -> Tensor:
+        """[...]. A `clamp` that is a tensor has one number."""
         errors = (self.squared_errors(frames, points) + 1e-4).sqrt()
-        if clamp is not None:
+        if isinstance(clamp, Tensor):  # `clip` would read it from the device
+            errors = paddle.minimum(errors, clamp)
+        elif clamp is not None:
             errors = errors.clip(max=clamp)
         total = (paddle.matmul(errors, self.point_mask) * self.frame_mask).sum(-1)
         return total / (length_scale * (1e-4 + self.frame_mask.sum() * self.point_mask.sum()))

@@ -9,7 +9,7 @@ from alphafold_paddle.geometry.distances import squared_distances
 from alphafold_paddle.geometry.frames import Frames
 from alphafold_paddle.losses.fape import backbone_target
 from alphafold_paddle.losses.labels import Labels
-from alphafold_paddle.losses.reductions import bin_of, cross_entropy, masked_mean, pair_mask
+from alphafold_paddle.losses.reductions import bin_of, cross_entropy, masked_mean, pair_mask, total
 from alphafold_paddle.metrics.lddt import INCLUSION_RADIUS, THRESHOLDS
 from alphafold_paddle.model.alphafold import Outputs
 from alphafold_paddle.model.inputs import Inputs
@@ -40,7 +40,7 @@ def lddt_fraction(outputs: Outputs, labels: Labels) -> tuple[Tensor, Tensor]:
     scored = pair_mask(labels.all_atom_mask[:, atoms.CA]) * (1 - paddle.eye(true.shape[0]))
     scored = scored * (true < INCLUSION_RADIUS).astype("float32")
     error = (predicted - true).abs()
-    passed = paddle.add_n([(error < limit).astype("float32") for limit in THRESHOLDS])
+    passed = total((error < limit).astype("float32") for limit in THRESHOLDS)
     made = len(THRESHOLDS) * scored.sum(-1)
     alone = (made == 0).astype("float32")
     return ((passed * scored).sum(-1) + alone).astype("int64"), (made + alone).astype("int64")

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import numpy as np
+import paddle
 from paddle import Tensor
 
 from alphafold_paddle.arrays import Array
@@ -31,8 +33,13 @@ class Labels:
     rigidgroups_gt_exists: Tensor  # [N_res, 8]
     true_msa: Tensor  # [N_clust, N_res]
     bert_mask: Tensor  # [N_clust, N_res]
-    resolution: float
-    use_clamped_fape: bool
+    resolution: Tensor  # [], in A; 0 for a structure that has none
+    use_clamped_fape: Tensor  # [], 1 or 0
+
+    def __post_init__(self) -> None:
+        for name in ("resolution", "use_clamped_fape"):
+            if isinstance(value := getattr(self, name), int | float | np.generic):
+                object.__setattr__(self, name, paddle.full([], float(value)))
 
     @classmethod
     def from_arrays(
@@ -45,5 +52,5 @@ class Labels:
         """The masked MSA's truth is among the features of the pass that is scored."""
         if "resolution" not in labels:
             raise UserError("the labels lack resolution; it is 0 for a structure that has none")
-        resolution, arrays = float(labels["resolution"].item()), {**last_pass, **labels}
-        return tensors_from(cls, arrays, "labels", move, resolution=resolution, use_clamped_fape=use_clamped_fape)
+        scalars = {"resolution": labels["resolution"].reshape(()), "use_clamped_fape": np.array(bool(use_clamped_fape))}
+        return tensors_from(cls, {**last_pass, **labels, **scalars}, "labels", move)

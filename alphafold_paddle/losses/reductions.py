@@ -1,7 +1,18 @@
 """Small pieces that the losses share."""
 
+import functools
+import operator
+from collections.abc import Iterable
+
 import paddle
 from paddle import Tensor
+
+from alphafold_paddle.geometry.tables import one_hot
+
+
+def total(values: Iterable[Tensor]) -> Tensor:
+    """Their sum. On a GPU, `paddle.add_n` would upload their addresses."""
+    return functools.reduce(operator.add, values)
 
 
 def masked_mean(values: Tensor, mask: Tensor, epsilon: float) -> Tensor:
@@ -12,8 +23,8 @@ def masked_mean(values: Tensor, mask: Tensor, epsilon: float) -> Tensor:
 def cross_entropy(logits: Tensor, classes: Tensor) -> Tensor:
     """logits [..., classes] and integers [...] to [...]."""
     # Not Paddle's own, which on a CPU stops at 64. Padding may hold any integer.
-    index = classes.clip(0, logits.shape[-1] - 1).unsqueeze(-1)
-    picked = paddle.take_along_axis(logits, index, -1, broadcast=False).squeeze(-1)
+    depth = logits.shape[-1]
+    picked = (logits * one_hot(classes.clip(0, depth - 1), depth)).sum(-1)
     return paddle.logsumexp(logits, -1) - picked
 
 

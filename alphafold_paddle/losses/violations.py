@@ -10,7 +10,7 @@ from paddle import Tensor
 
 from alphafold_paddle.chemistry import atoms, bonds, residues
 from alphafold_paddle.geometry.distances import squared_distances
-from alphafold_paddle.geometry.tables import Table, one_hot
+from alphafold_paddle.geometry.tables import Table
 from alphafold_paddle.losses.reductions import masked_mean
 from alphafold_paddle.model.inputs import Inputs
 
@@ -66,7 +66,7 @@ def _clashes(positions: Tensor, inputs: Inputs, overlap: float) -> Tensor:
     exists, radius = inputs.atom14_atom_exists, _RADIUS[inputs.aatype].flatten()
     index = inputs.residue_index.unsqueeze(1).expand(exists.shape).flatten().astype("float32")
     ahead = index - index.unsqueeze(1)
-    slots = one_hot(paddle.arange(14), 14)
+    slots = paddle.eye(14)
     c, n, sg = (exists * slots[slot] for slot in (atoms.C, atoms.N, _CYSTEINE_SG))
     # Peptide bonds and disulfides are no clashes. Like DeepMind, we excuse SG's slot in every residue type.
     counted = (outer(exists, exists) - outer(sg, sg)) * (ahead > 0).astype("float32")

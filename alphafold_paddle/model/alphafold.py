@@ -7,6 +7,7 @@ from ml_collections import ConfigDict
 from paddle import Tensor
 
 from alphafold_paddle.config.model import OPTIONAL_HEADS
+from alphafold_paddle.geometry.tables import linspace
 from alphafold_paddle.model.context import Context
 from alphafold_paddle.model.heads import DistogramHead, LinearHead, PredictedLDDTHead
 from alphafold_paddle.model.inputs import Inputs, Recycled
@@ -60,24 +61,26 @@ class AlphaFold(Module):
     def outer_product_mean_position(self) -> str:
         return self.config.model.global_config.outer_product_mean_position
 
-    def forward(self, passes: Sequence[Inputs], ctx: Context) -> Outputs:
-        """Run once for each of `passes`. Only the last builds a graph, and the outputs are its."""
-        previous = self.nothing_recycled(passes[0].aatype.shape[0])
+    def forward(self, passes: Sequence[Inputs], ctx: Context, previous: Recycled | None = None) -> Outputs:
+        """Run once for each of `passes`, after any that gave `previous`. Only the last has gradients and outputs."""
+        previous = previous or self.nothing_recycled(passes[0].aatype.shape[0])
+        for inputs in passes[:-1]:
+            previous, ctx = self.recycle(inputs, previous, ctx), ctx.next_pass()
+        return self.with_heads(self.fold(passes[-1:], previous, ctx), ctx)
+
+    def recycle(self, inputs: Inputs, previous: Recycled, ctx: Context) -> Recycled:
+        """A pass that another follows."""
         with paddle.no_grad():
-            for index, inputs in enumerate(passes[:-1]):
-                previous = recycled(self.fold([inputs], previous, ctx.at("pass", index)))
-        return self.with_heads(self.fold(passes[-1:], previous, ctx.at("pass", len(passes) - 1)), ctx)
+            return recycled(self.fold([inputs], previous, ctx))
 
     def with_heads(self, outputs: Outputs, ctx: Context) -> Outputs:
         for name, head in self.heads.items():
             outputs[f"{name}/logits"] = head(outputs[f"representations/{_READS[name]}"], ctx.ops.fp32)
 
         distogram, error = self.config.model.heads.distogram, self.config.model.heads.predicted_aligned_error
-        outputs["distogram/bin_edges"] = paddle.linspace(
-            distogram.first_break, distogram.last_break, distogram.num_bins - 1
-        )
+        outputs["distogram/bin_edges"] = linspace(distogram.first_break, distogram.last_break, distogram.num_bins - 1)
         if "predicted_aligned_error" in self.heads:
-            outputs["predicted_aligned_error/breaks"] = paddle.linspace(0.0, error.max_error_bin, error.num_bins - 1)
+            outputs["predicted_aligned_error/breaks"] = linspace(0.0, error.max_error_bin, error.num_bins - 1)
         return outputs
 
     def fold(self, ensemble: Sequence[Inputs], previous: Recycled, ctx: Context) -> Outputs:

@@ -1,7 +1,7 @@
 """Attention along the rows of a grid. Column attention is the same layer on the transposed grid."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from paddle import Tensor
 
@@ -10,6 +10,8 @@ from alphafold_paddle.model.initializers import Final, glorot, normal, ones, zer
 from alphafold_paddle.model.layers import LayerNorm, Module, Projection
 from alphafold_paddle.ops.plain import Ops
 from ppfleetx_ext.transport import Later
+
+PairBias = Callable[..., Tensor | None]
 
 
 def _joined(x: Tensor) -> Tensor:
@@ -48,6 +50,13 @@ class Attention(Module):
         projected = [layer.apply(x, ops) for layer, x in zip(self.projections, sources, strict=False)]
         return self.attend(projected, mask, bias, ops)
 
+    def within_rows(
+        self, x: Tensor, mask: Tensor, norm: LayerNorm, bias: PairBias, ops: Ops, *more: Projection
+    ) -> Tensor:
+        """Gated self-attention on the normalised x. `bias` is given the results of `more` projections of it."""
+        output = Projection(self.output_w, self.output_b)
+        return ops.self_attention(x, mask, norm, [*self.projections, *more], output, bias)
+
     def attend(self, projected: Sequence[Tensor], mask: Tensor, bias: Tensor | None, ops: Ops) -> Tensor:
         """From the results of `projections`."""
         q, k, v, *gate = projected
@@ -62,6 +71,11 @@ class GlobalAttention(Attention):
 
     def __init__(self, channels: int, heads: int) -> None:
         super().__init__(channels, channels, heads, channels, channels, gating=True, shared_memory=True)
+
+    def within_rows(
+        self, x: Tensor, mask: Tensor, norm: LayerNorm, bias: PairBias, ops: Ops, *more: Projection
+    ) -> Tensor:
+        return self.attend(norm.then(x, self.projections, ops), mask, None, ops)
 
     def attend(self, projected: Sequence[Tensor], mask: Tensor, bias: Tensor | None, ops: Ops) -> Tensor:
         # The query is a projection of the row's mean, which is the mean of the projections.
@@ -89,8 +103,7 @@ class _RowAttention(Module):
 
     def _attend(self, x: Tensor, mask: Tensor, bias: Later | None, ctx: Context) -> Tensor:
         def attend(x: Tensor, mask: Tensor) -> Tensor:
-            projected = self.query_norm.then(x, self.attention.projections, ctx.ops)
-            return self.attention.attend(projected, mask, bias() if bias else None, ctx.ops)
+            return self.attention.within_rows(x, mask, self.query_norm, bias or (lambda: None), ctx.ops)
 
         return ctx.chunked(attend, x, mask)
 
@@ -139,9 +152,10 @@ class TriangleAttention(_RowAttention):
 
     def forward(self, pair: Tensor, mask: Tensor, ctx: Context) -> Tensor:
         """pair: [n_res, N_res, c_z]."""
-        # Every chunk needs the whole bias; without chunks, it comes out of the same pass over the pair.
-        others = [] if ctx.chunk_size else self.attention.projections
-        *projected, bias = self.query_norm.then(pair, [*others, Projection(self.feat_2d_weights)], ctx.ops)
-        if ctx.chunk_size:
+        to_bias = Projection(self.feat_2d_weights)
+        if ctx.chunk_size:  # every chunk needs the whole bias
+            (bias,) = self.query_norm.then(pair, [to_bias], ctx.ops)
             return self._attend(pair, mask, _whole_bias(bias, ctx), ctx)
-        return self.attention.attend(projected, mask, _whole_bias(bias, ctx)(), ctx.ops)
+        return self.attention.within_rows(
+            pair, mask, self.query_norm, lambda y: _whole_bias(y, ctx)(), ctx.ops, to_bias
+        )

@@ -8,6 +8,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
+from alphafold_paddle.ops.dropout import DropoutKey
 from alphafold_paddle.ops.plain import Ops
 from alphafold_paddle.ops.recompute import recompute
 from alphafold_paddle.randomness import Key
@@ -29,11 +30,19 @@ class Context:
 
     ops: Ops = field(default_factory=Ops)
     layout: Layout = field(default_factory=Layout)
-    dropout: Key | None = None  # this place in the run's randomness; None turns dropout off
+    dropout: DropoutKey | None = None  # this place in the run's randomness, or a `Key` for it; None turns dropout off
     recompute: int = 0  # every so many blocks, one keeps only its inputs for the backward pass; 0 for none
     # For some blocks, what to call in the backward pass once their parameters' gradients are whole.
     when_done: Mapping[paddle.nn.Layer, Callable[[], None]] = field(default_factory=dict)
     chunk_size: int = 0  # in inference, the rows that a layer works on at a time; 0 for all
+
+    def __post_init__(self) -> None:
+        if isinstance(self.dropout, Key):
+            object.__setattr__(self, "dropout", DropoutKey.of(self.dropout))
+
+    def next_pass(self) -> "Context":
+        """The context for the next pass through the model, with dropout masks of its own."""
+        return self if self.dropout is None else replace(self, dropout=self.dropout.next_pass())
 
     def at(self, *site: int | str) -> "Context":
         """The context for a part of the model, with dropout masks of its own."""
@@ -112,3 +121,8 @@ class GridMask:
     def shared_rows(self) -> Tensor:
         """[n_columns, columns]: how many rows are real in both of two columns."""
         return paddle.matmul(self.columns, self._whole)
+
+    @functools.cached_property
+    def mean_factor(self) -> Tensor:
+        """[n_columns, columns]: what turns a sum over those rows into their mean."""
+        return 1 / (1e-3 + self.shared_rows)

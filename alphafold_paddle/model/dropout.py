@@ -1,34 +1,20 @@
-"""Dropout whose masks depend only on the seed and the place (1.11.6).
-
-A mask is defined for the whole tensor, and a rank takes its rows. A longer draw from a key begins with the
-shorter one, so padding at the end of an axis changes nothing either.
-"""
+"""Where the model drops out (1.11.6). `ops.dropout` defines the masks."""
 
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-import paddle
 from ml_collections import ConfigDict
 from paddle import Tensor
 
-from alphafold_paddle.arrays import Array
 from alphafold_paddle.model.context import Context
 from alphafold_paddle.model.layers import Module
+from alphafold_paddle.ops.arguments import Dropout
 from alphafold_paddle.ops.plain import Ops
-from alphafold_paddle.ops.upload import upload
-from alphafold_paddle.randomness import Key
-
-
-def _draw(key: Key, length: int, channels: int, rate: float) -> Array:
-    return (key.rng().random((length, channels), np.float32) >= rate) / np.float32(1 - rate)
 
 
 def dropout(x: Tensor, rate: float, ctx: Context) -> Tensor:
-    """Of an unsharded [N_res, c] tensor."""
-    if ctx.dropout is None or rate == 0:
-        return x
-    return x * upload(_draw(ctx.dropout, x.shape[0], x.shape[1], rate))
+    """Of an unsharded [N_res, c] tensor, in fp32."""
+    return x if ctx.dropout is None or rate == 0 else ctx.ops.fp32.add(None, x, ctx.dropout.mask(rate))
 
 
 @dataclass(frozen=True)
@@ -61,19 +47,12 @@ class Residual:
         keep = self._mask(update, ctx)
         if x is None and keep is None:
             return update
-        updated = ctx.ops.add(x := paddle.zeros_like(update) if x is None else x, update, keep)
-        ctx.release(x)
+        updated = ctx.ops.add(x, update, keep)
+        if x is not None:
+            ctx.release(x)
         return updated
 
-    def _mask(self, update: Tensor, ctx: Context) -> Tensor | None:
+    def _mask(self, update: Tensor, ctx: Context) -> Dropout | None:
         if ctx.dropout is None or self.rate == 0:
             return None
-        key, (count, columns, channels) = ctx.dropout.at(self.site), update.shape
-        rows = ctx.layout.my_range(count)
-        if self.shared_axis == 0:
-            mask = _draw(key, columns, channels, self.rate)[None]
-        elif self.shared_axis == 1:
-            mask = _draw(key, rows.stop, channels, self.rate)[rows.start :, None]
-        else:
-            mask = np.stack([_draw(key.at(row), columns, channels, self.rate) for row in rows])
-        return upload(mask)
+        return ctx.dropout.at(self.site).mask(self.rate, self.shared_axis, ctx.layout.my_range(update.shape[0]).start)

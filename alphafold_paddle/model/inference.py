@@ -17,6 +17,7 @@ from alphafold_paddle.runtime import free_device_bytes
 from ppfleetx_ext.layout import Layout
 from ppfleetx_ext.scg import Mesh
 
+CONFIDENCE_PREFIX = "predicted_"  # of the confidence heads' outputs
 _LOSS_BYTES = 6000  # for each pair of residues: the all-atom FAPE and the clashes are never chunked
 
 
@@ -81,7 +82,7 @@ def inference_bytes(model: AlphaFold, features: Arrays, ops: Ops, dap_degree: in
 
 def for_confidence(outputs: Outputs) -> Arrays:
     """The outputs that `confidence_scores` reads."""
-    return {key: value.numpy() for key, value in outputs.items() if key.startswith("predicted_")}
+    return {key: value.numpy() for key, value in outputs.items() if key.startswith(CONFIDENCE_PREFIX)}
 
 
 def confidence_scores(outputs: Arrays, features: Arrays) -> Arrays:

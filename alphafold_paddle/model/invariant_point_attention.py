@@ -9,7 +9,7 @@ from paddle import Tensor
 
 from alphafold_paddle.geometry.frames import Frames
 from alphafold_paddle.model.initializers import Constant, final
-from alphafold_paddle.model.layers import Linear, Module
+from alphafold_paddle.model.layers import Linear, Module, Projection
 from alphafold_paddle.ops.plain import Ops
 
 
@@ -32,20 +32,38 @@ class InvariantPointAttention(Module):
         bias = self.attention_2d(pair, ops).transpose([2, 0, 1]) * math.sqrt(1 / 3)
         return bias - 1e5 * (1 - mask.unsqueeze(1) * mask)
 
-    def forward(self, single: Tensor, pair: Tensor, pair_logits: Tensor, frames: Frames, ops: Ops) -> Tensor:
-        """single: [N_res, c_s]. pair: [N_res, N_res, c_z]. frames: [N_res], in the structure module's units."""
-        num_res = single.shape[0]
+    def joined_projection(self) -> Projection:
+        """To the scalar queries, keys and values and to their points, as one product."""
+        layers = self.q_scalar, self.kv_scalar, self.q_point_local, self.kv_point_local
+        return Projection(paddle.concat([x.weights for x in layers], 1), paddle.concat([x.bias for x in layers]))
+
+    def forward(
+        self,
+        single: Tensor,
+        pair: Tensor,
+        pair_logits: Tensor,
+        frames: Frames,
+        ops: Ops,
+        projection: Projection | None = None,
+    ) -> Tensor:
+        """single: [N_res, c_s]. pair: [N_res, N_res, c_z]. frames: [N_res], in the structure module's units.
+
+        A caller that runs the layer several times can make its `joined_projection` once.
+        """
+        num_res, (weights, bias) = single.shape[0], projection or self.joined_projection()
+        widths = [self.c_qk, self.c_qk + self.c_v, 3 * self.points_qk, 3 * (self.points_qk + self.points_v)]
+        q, kv, q_local, kv_local = paddle.split(ops.linear(single, weights, bias), [self.heads * x for x in widths], -1)
 
         def by_head(x: Tensor) -> Tensor:
             return x.reshape([num_res, self.heads, -1]).transpose([1, 0, 2])
 
-        def global_points(projection: Linear) -> Tensor:
+        def global_points(local: Tensor) -> Tensor:
             """[H, N_res, points * 3]. A projection holds all the x, then all the y, then all the z."""
-            return by_head(frames.apply(projection(single, ops).reshape([num_res, 3, -1]).transpose([0, 2, 1])))
+            return by_head(frames.apply(local.reshape([num_res, 3, -1]).transpose([0, 2, 1])))
 
-        q, q_points = by_head(self.q_scalar(single, ops)), global_points(self.q_point_local)
-        k, v = paddle.split(by_head(self.kv_scalar(single, ops)), [self.c_qk, self.c_v], -1)
-        k_points, v_points = paddle.split(global_points(self.kv_point_local), [3 * self.points_qk, -1], -1)
+        q, q_points = by_head(q), global_points(q_local)
+        k, v = paddle.split(by_head(kv), [self.c_qk, self.c_v], -1)
+        k_points, v_points = paddle.split(global_points(kv_local), [3 * self.points_qk, -1], -1)
 
         # -|q - k|^2 / 2 = q.k - |k|^2 / 2 - |q|^2 / 2, and softmax ignores the last term. So one product
         # gives scalar and point logits together, and no [N_res, N_res, points] tensor is needed.

@@ -19,13 +19,11 @@ class OuterProductMean(Module):
 
     def forward(self, msa_t: Tensor, mask: GridMask, ctx: Context) -> Tensor:
         """From the transposed MSA [n_res, N_seq, c_m] to an update of the pair [n_res, N_res, c_z]."""
-        ops = ctx.ops
-        left, right = self.layer_norm_input.then(msa_t, [self.left_projection, self.right_projection], ops)
-        whole_right = ctx.layout.start_gather(ops.by_channel(right, None, mask.columns))
-        left, right = ops.by_channel(left, None, mask.columns), whole_right()
+        ops, layers = ctx.ops, (self.layer_norm_input, self.left_projection, self.right_projection)
+        left, right = ops.outer_operands(msa_t, mask.columns, *layers, ctx.layout.start_gather)
 
         def mean(left: Tensor, factor: Tensor) -> Tensor:
             """As in DeepMind's code, the bias is divided too."""
             return ops.outer_product(left, right, self.output_w, self.output_b, factor)
 
-        return ctx.chunked(mean, left, 1 / (1e-3 + mask.shared_rows), size=self.chunk_size)
+        return ctx.chunked(mean, left, mask.mean_factor, size=self.chunk_size)

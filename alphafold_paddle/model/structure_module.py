@@ -12,7 +12,7 @@ from alphafold_paddle.model.dropout import dropout
 from alphafold_paddle.model.initializers import final, he
 from alphafold_paddle.model.inputs import Inputs
 from alphafold_paddle.model.invariant_point_attention import InvariantPointAttention
-from alphafold_paddle.model.layers import LayerNorm, Linear, Module, numbered
+from alphafold_paddle.model.layers import LayerNorm, Linear, Module, Projection, numbered
 from alphafold_paddle.model.side_chains import SideChains
 
 
@@ -33,11 +33,17 @@ class FoldIteration(Module):
         self.rigid_sidechain = SideChains(config.sidechain, c, c_s)
 
     def forward(
-        self, act: Tensor, affine: Tensor, pair: Tensor, pair_logits: Tensor, ctx: Context
+        self,
+        act: Tensor,
+        affine: Tensor,
+        pair: Tensor,
+        pair_logits: Tensor,
+        ctx: Context,
+        projection: Projection | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Update the activations [N_res, c] and the backbone frames [N_res, 7]."""
         ops, frames = ctx.ops.fp32, Frames.from_affine(affine)
-        act = act + self.invariant_point_attention(act, pair, pair_logits, frames, ops)
+        act = act + self.invariant_point_attention(act, pair, pair_logits, frames, ops, projection)
         update = act = self.attention_layer_norm(dropout(act, self.dropout_rate, ctx.at("attention")), ops)
         for index, transition in enumerate(self.transitions):
             update = transition(update, ops, rectify=index > 0)
@@ -59,11 +65,12 @@ class StructureModule(Module):
         ops, layer = ctx.ops.fp32, self.fold_iteration
         single, pair = self.single_layer_norm(single, ops), self.pair_layer_norm(pair, ops)
         pair_logits = layer.invariant_point_attention.pair_logits(pair, inputs.seq_mask, ops)
+        projection = layer.invariant_point_attention.joined_projection()
         act, affine = self.initial_projection(single, ops), rigid.identity_affines(single.shape[0])
 
         acts, affines = [], []
         for index in range(self.num_layer):
-            act, affine = layer(act, rigid.stop_rotation_gradient(affine), pair, pair_logits, ctx.at(index))
+            act, affine = layer(act, rigid.stop_rotation_gradient(affine), pair, pair_logits, ctx.at(index), projection)
             acts.append(act)
             affines.append(affine)
 

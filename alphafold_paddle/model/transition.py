@@ -20,9 +20,5 @@ class Transition(Module):
 
     def forward(self, x: Tensor, ctx: Context) -> Tensor:
         """x: [n_rows, columns, c]."""
-
-        def transition(x: Tensor) -> Tensor:
-            (hidden,) = self.input_layer_norm.then(x, [self.transition1], ctx.ops)
-            return self.transition2(hidden, ctx.ops, rectify=True)
-
-        return ctx.chunked(transition, x)
+        layers = self.input_layer_norm, self.transition1, self.transition2
+        return ctx.chunked(lambda rows: ctx.ops.transition(rows, *layers), x)

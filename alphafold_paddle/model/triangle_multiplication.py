@@ -5,7 +5,6 @@ from paddle import Tensor
 from alphafold_paddle.model.context import Context
 from alphafold_paddle.model.initializers import final, ones
 from alphafold_paddle.model.layers import LayerNorm, Linear, Module
-from alphafold_paddle.ops.plain import Ops
 
 _CHUNKS_AT_ONCE = 3  # each product reads all the right edges, which a few rows would not repay
 
@@ -31,12 +30,11 @@ class TriangleMultiplication(Module):
         """pair: [n_res, N_res, c_z]. mask: [n_res, N_res]."""
         if ctx.chunk_size and pair.shape[0] > _CHUNKS_AT_ONCE * ctx.chunk_size:
             return self._in_chunks(pair, mask, ctx)
-        ops = ctx.ops
         layers = [self.left_projection, self.left_gate, self.right_projection, self.right_gate, self.gating_linear]
-        left, left_gate, right, right_gate, gate = self.layer_norm_input.then(pair, layers, ops)
-        whole_right = ctx.layout.start_gather(ops.by_channel(right, right_gate, mask))
-        left, right = ops.by_channel(left, left_gate, mask), whole_right()
-        return self._update(left, right, gate, ops)
+        output = self.center_layer_norm, self.output_projection
+        return ctx.ops.triangle_multiplication(
+            pair, mask, self.layer_norm_input, layers, *output, ctx.layout.start_gather
+        )
 
     def _in_chunks(self, pair: Tensor, mask: Tensor, ctx: Context) -> Tensor:
         """Only the right edges exist whole."""
@@ -48,11 +46,9 @@ class TriangleMultiplication(Module):
 
         def update(pair: Tensor, mask: Tensor) -> Tensor:
             left, left_gate, gate = norm.then(pair, [self.left_projection, self.left_gate, self.gating_linear], ops)
-            return self._update(ops.by_channel(left, left_gate, mask), right, gate, ops)
+            product = ops.triangle_product(ops.by_channel(left, left_gate, mask), right)
+            (update,) = self.center_layer_norm.then(product, [self.output_projection], ops)
+            return ops.gate(update, gate)
 
         right = ctx.layout.start_gather(ctx.chunked(right_edges, pair, mask, size=size))()
         return ctx.chunked(update, pair, mask, size=size)
-
-    def _update(self, left: Tensor, right: Tensor, gate: Tensor, ops: Ops) -> Tensor:
-        (update,) = self.center_layer_norm.then(ops.triangle_product(left, right), [self.output_projection], ops)
-        return ops.gate(update, gate)

@@ -10,6 +10,11 @@ from paddle import Tensor
 Backward = Callable[..., Sequence[Tensor | None]]
 Results = TypeVar("Results", Tensor, tuple[Tensor, ...])
 
+_STRIDED_VIEWS = "FLAGS_use_stride_kernel"
+
+_core: Any = paddle.base.core
+tracks_gradients: Callable[[], bool] = _core._has_grad  # `paddle.is_grad_enabled`, without its wrapper
+
 
 class _Fused(paddle.autograd.PyLayer):
     @staticmethod
@@ -27,7 +32,7 @@ class _Fused(paddle.autograd.PyLayer):
 
 def differentiable(forward: Callable[[], Results], backward: Backward, *inputs: Tensor | None) -> Results:
     """Run `forward`; `backward(*grads)` gives a gradient for each of `inputs`, some of which may be absent."""
-    return _Fused.apply(forward, backward, *inputs) if paddle.is_grad_enabled() else forward()
+    return _Fused.apply(forward, backward, *inputs) if tracks_gradients() else forward()
 
 
 def view_of(x: Tensor) -> Tensor:
@@ -44,3 +49,13 @@ def slice_of(buffer: Tensor, start: int, shape: Sequence[int]) -> Tensor:
     view = buffer._slice(start, start + math.prod(shape))
     view.get_tensor()._set_dims(list(shape))
     return view
+
+
+def reinterpreted(x: Tensor, dtype: paddle.dtype) -> Tensor:
+    """The same memory, read as another type. Paddle allows that only with its strided views on."""
+    before = paddle.get_flags(_STRIDED_VIEWS)
+    paddle.set_flags({_STRIDED_VIEWS: True})
+    try:
+        return x.view(dtype)
+    finally:
+        paddle.set_flags(before)

@@ -1,5 +1,6 @@
 """Every hot operation in plain Paddle: the statement of what each computes, and the path that runs anywhere."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -10,13 +11,17 @@ import paddle.nn.functional as F
 from paddle import Tensor
 
 from alphafold_paddle.ops import tf32
+from alphafold_paddle.ops.arguments import LAYER_NORM_EPSILON, Dense, Dropout, Norm
+from alphafold_paddle.ops.dropout import dropout_mask
 from alphafold_paddle.ops.precision import Precision
 from alphafold_paddle.ops.recompute import recompute
 
-LAYER_NORM_EPSILON = 1e-5
 MASKED_LOGIT = -1e9
 # Attention with more logits than this (1 GiB of them) works a few rows at a time, and stores none.
 MAX_LOGITS = 2**28
+
+Keep = Dropout | Tensor | None  # a dropout mask: to be drawn, given as a tensor, or none
+Gather = Callable[[Tensor], Callable[[], Tensor]]  # starts to join the ranks' rows; its result waits for them
 
 
 class AdamStep(NamedTuple):
@@ -38,13 +43,16 @@ class Ops:
     precision: Precision = Precision.FP32
     name: ClassVar[str] = "plain"
 
-    @property
+    @functools.cached_property
     def fp32(self) -> "Ops":
         """The same back end in full precision."""
         return replace(self, precision=Precision.FP32)
 
     def for_weights(self, weights: Tensor) -> "Ops":
-        """The ops for training this flat buffer. A back end may keep a rounded copy, which `adam_update` writes."""
+        """The ops for training this flat buffer.
+
+        A back end may keep a rounded copy, which `adam_update` writes, and add to the parameters' gradients itself.
+        """
         return self
 
     def weights_changed(self) -> None:
@@ -131,15 +139,16 @@ class Ops:
             x = x * factor.unsqueeze(-1).astype(x.dtype)
         return self._result(x)
 
-    def add(self, x: Tensor, update: Tensor, keep: Tensor | None = None) -> Tensor:
-        """x + update * keep, all [A, B, c]; the constant dropout mask `keep` may have 1 for A or B."""
-        x, update = computable(x), computable(update)
+    def add(self, x: Tensor | None, update: Tensor, keep: Keep = None) -> Tensor:
+        """x + update * keep, all [A, B, c] or [A, c]. An absent x is 0. A tensor `keep` may have 1 for A or B."""
+        update = computable(update)
         if keep is not None:
-            update = update * keep.astype(update.dtype)
-        return self._result(x + update.astype(x.dtype))
+            mask = dropout_mask(keep, update.shape) if isinstance(keep, Dropout) else keep
+            update = update * mask.astype(update.dtype)
+        return self._result(update if x is None else (x := computable(x)) + update.astype(x.dtype))
 
     def residual(
-        self, x: Tensor, sublayer: Callable[[Tensor, "Ops"], Tensor], keep: Tensor | None, bias: Tensor | None
+        self, x: Tensor, sublayer: Callable[[Tensor, "Ops"], Tensor], keep: Keep, bias: Tensor | None
     ) -> Tensor:
         """x + sublayer(x, ops) * keep. If that ends in a `linear`, a back end may add its `bias` here instead.
 
@@ -177,6 +186,59 @@ class Ops:
         weights.subtract_((first / spread).scale_(step.step_size))
         if average is not None:
             average.add_((weights - average).scale_(step.average_rate))
+
+    # Whole sub-layers on a grid x [n_rows, columns, c], for a back end to fuse further than the ops above allow.
+
+    def transition(self, x: Tensor, norm: Norm, first: Dense, second: Dense) -> Tensor:
+        """Layer norm, a linear layer, ReLU, and another linear layer."""
+        (hidden,) = self._project(x, norm, [first])
+        return self.linear(hidden, second.weights, second.bias, rectify=True)
+
+    def self_attention(
+        self,
+        x: Tensor,
+        mask: Tensor,
+        norm: Norm,
+        projections: Sequence[Dense],
+        output: Dense,
+        pair_bias: Callable[..., Tensor | None],
+    ) -> Tensor:
+        """Gated `attention` within each row, and the `output` layer [H, c_v, c].
+
+        `projections` give q, k, v and the gate, of which only the last has a bias. `pair_bias` is given the results
+        of any further ones, and returns the bias [H, columns, columns] or None.
+        """
+        q, k, v, gate, *more = self._project(x, norm, projections)
+        heads = self.attention(q, k, v, mask, pair_bias(*more), gate)
+        return self.linear(heads.reshape([*x.shape[:2], -1]), output.weights.flatten(0, 1), output.bias)
+
+    def triangle_multiplication(
+        self,
+        x: Tensor,
+        mask: Tensor,
+        norm: Norm,
+        projections: Sequence[Dense],
+        center_norm: Norm,
+        output: Dense,
+        gather: Gather,
+    ) -> Tensor:
+        """Algorithm 11. `projections` give the left edges and their gate, the right and theirs, and the last gate."""
+        left, left_gate, right, right_gate, gate = self._project(x, norm, projections)
+        whole_right = gather(self.by_channel(right, right_gate, mask))
+        left, right = self.by_channel(left, left_gate, mask), whole_right()
+        (update,) = self._project(self.triangle_product(left, right), center_norm, [output])
+        return self.gate(update, gate)
+
+    def outer_operands(
+        self, x: Tensor, mask: Tensor, norm: Norm, left: Dense, right: Dense, gather: Gather
+    ) -> tuple[Tensor, Tensor]:
+        """What `outer_product` takes: the masked projections `by_channel`, the right one with all the ranks' rows."""
+        lefts, rights = self._project(x, norm, [left, right])
+        whole_right = gather(self.by_channel(rights, None, mask))
+        return self.by_channel(lefts, None, mask), whole_right()
+
+    def _project(self, x: Tensor, norm: Norm, layers: Sequence[Dense]) -> tuple[Tensor, ...]:
+        return self.project(x, norm.scale, norm.offset, [y.weights for y in layers], [y.bias for y in layers])
 
     def _product(self, a: Tensor, b: Tensor) -> Tensor:
         """16-bit operands and result, summed in fp32: on a CPU by rounding around an fp32 product."""

@@ -2,10 +2,15 @@
 
 import functools
 import importlib.util
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 import paddle
 
 from alphafold_paddle.errors import KernelError, UserError
+from alphafold_paddle.gpu import current_gpu
+from alphafold_paddle.ops import tf32
+from alphafold_paddle.ops.cpu import kernels as cpu_kernels
 from alphafold_paddle.ops.cpu.backend import CpuOps
 from alphafold_paddle.ops.plain import Ops
 from alphafold_paddle.ops.precision import Precision
@@ -24,6 +29,8 @@ def select_ops(kernels: str = "auto", precision: Precision = Precision.FP32) -> 
         raise UserError("TF32 needs a GPU of compute capability 8.0 or later: use --precision fp32")
     if precision.operands == paddle.bfloat16 and capability and capability < _AMPERE:
         raise UserError("this GPU has no bf16, which needs compute capability 8.0: use --precision fp16 or fp32")
+    if current_gpu():
+        _check_tf32(precision)
     if kernels == "plain":
         return Ops(precision), None
     ops = _checked(precision, capability)
@@ -35,37 +42,64 @@ def select_ops(kernels: str = "auto", precision: Precision = Precision.FP32) -> 
 
 
 def gpu_capability() -> int | None:
-    return None if paddle.get_device() == "cpu" else paddle.device.cuda.get_device_capability()[0]
+    return gpu.capability[0] if (gpu := current_gpu()) else None
+
+
+def _check_tf32(precision: Precision) -> None:
+    """The switch must work both ways. TF32 comes first, since Paddle may read it only at the first product."""
+    if precision is Precision.TF32 and not tf32.product_error(in_tf32=True):
+        raise UserError("this Paddle gives plain fp32 products when asked for TF32: use --precision bf16 or fp32")
+    if tf32.product_error(in_tf32=False):
+        raise UserError("the GPU rounds fp32 products to TF32, which geometry cannot bear: unset NVIDIA_TF32_OVERRIDE")
 
 
 @functools.cache
 def _checked(precision: Precision, capability: int | None) -> Ops | str:
     """The fused ops, or what stands in their way."""
     try:
-        ops = _gpu_ops(precision, capability) if capability else _cpu_ops(precision)
-        for policy in [ops] if precision is Precision.FP32 else [ops, ops.fp32]:  # the heads are always fp32
-            check_against_plain(policy)
+        ops = unchecked_fused_ops(precision)
+        for policy in policies(ops):
+            with _triton_errors() if capability else nullcontext():
+                check_against_plain(policy)
     except KernelError as error:
         return str(error)
-    except Exception as error:
-        if not capability:
-            raise
-        # Triton needs a driver, a C compiler and Python's headers, and has an error of its own for each.
-        return f"Triton failed with {type(error).__name__}: {' '.join(str(error).split())[-300:]}"
     return ops
 
 
-def _cpu_ops(precision: Precision) -> Ops:
+def policies(ops: Ops) -> list[Ops]:
+    """Those that a model computes with: its heads are always fp32."""
+    return [ops] if ops.precision is Precision.FP32 else [ops, ops.fp32]
+
+
+def unchecked_fused_ops(precision: Precision) -> Ops:
+    """For the current device. A `KernelError` says why there are none."""
+    if capability := gpu_capability():
+        with _triton_errors():
+            return _gpu_ops(precision, capability)
     if precision.is_fp16:
         raise KernelError("those for CPUs have no fp16")
+    cpu_kernels.load_library()
     return CpuOps(precision)
+
+
+@contextmanager
+def _triton_errors() -> Iterator[None]:
+    """Triton needs a driver, a C compiler and Python's headers, and has an error of its own for each."""
+    try:
+        yield
+    except KernelError:
+        raise
+    except Exception as error:
+        raise KernelError(
+            f"Triton failed with {type(error).__name__}: {' '.join(str(error).split())[-300:]}"
+        ) from error
 
 
 def _gpu_ops(precision: Precision, capability: int) -> Ops:
     if capability < _AMPERE:
         raise KernelError("Triton needs a GPU of compute capability 8.0 or later")
     if importlib.util.find_spec("triton") is None:
-        raise KernelError("Triton is not installed: pip install 'triton>=3.9'")
+        raise KernelError("Triton is not installed: pip install 'triton>=3.8'")
     from alphafold_paddle.ops.gpu.backend import GpuOps, use_paddles_stream
 
     use_paddles_stream()

@@ -3,14 +3,16 @@
 import paddle
 from paddle import Tensor
 
+from alphafold_paddle.gpu import gpu_type
 from alphafold_paddle.ops.autograd import differentiable
 
 
 def allow_tf32(allowed: bool) -> None:
-    paddle.base.core.set_cublas_switch(allowed)
+    gpu_type().allow_tf32(allowed)
 
 
-def _product(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
+def tf32_product(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
+    """Not differentiable in TF32; `matmul` is."""
     allow_tf32(True)
     try:
         return paddle.matmul(a, b, transpose_a, transpose_b)
@@ -23,6 +25,12 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
     def backward(grad: Tensor) -> list[Tensor]:
         rows = [x.reshape([-1, x.shape[-1]]) if b.ndim == 2 else x for x in (a, grad)]
-        return [_product(grad, b, transpose_b=True), _product(rows[0], rows[1], transpose_a=True)]
+        return [tf32_product(grad, b, transpose_b=True), tf32_product(rows[0], rows[1], transpose_a=True)]
 
-    return differentiable(lambda: _product(a, b), backward, a, b)
+    return differentiable(lambda: tf32_product(a, b), backward, a, b)
+
+
+def product_error(in_tf32: bool) -> float:
+    """How far off the current device is in a product that fp32 gives exactly, and TF32 misses by 2^-12."""
+    exact = paddle.full([256, 256], 1 + 2**-12)
+    return float(((tf32_product if in_tf32 else paddle.matmul)(exact, paddle.eye(256)) - exact).abs().max())

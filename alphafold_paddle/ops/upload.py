@@ -4,20 +4,21 @@ import paddle
 from paddle import Tensor
 
 from alphafold_paddle.arrays import Array
+from alphafold_paddle.gpu import current_gpu
 
 
 def on_gpu() -> bool:
-    return paddle.get_device() != "cpu"
+    return current_gpu() is not None
 
 
 def pin(array: Array) -> Tensor:
     """A copy in host memory that the device can read by itself."""
-    return paddle.to_tensor(array, place=paddle.CUDAPinnedPlace() if on_gpu() else None)
+    return paddle.to_tensor(array, place=gpu.pinned_place if (gpu := current_gpu()) else None)
 
 
 def send(pinned: Tensor) -> Tensor:
     """Queue its copy on the stream that computes. Paddle keeps the source alive until that is done."""
-    return pinned._copy_to(paddle.framework._current_expected_place(), False) if on_gpu() else pinned
+    return pinned._copy_to(gpu.place, False) if (gpu := current_gpu()) else pinned
 
 
 def upload(array: Array) -> Tensor:

@@ -104,7 +104,7 @@ def _structure_and_losses(setup: Setup) -> float:
         heads.predicted_aligned_error.weight > 0
     )
     # The all-atom FAPE has 8 frames and 14 atoms for a residue, and the clashes 14 by 14.
-    losses = 8 * 14 * 9 + 14 * 14 * 8 * (module.structural_violation_loss_weight > 0) + 2 * bins
+    losses = 8 * 14 * 9 + 14 * 14 * 8 * (module.structural_violation_loss_weight > 0) + 3 * bins
     pairs = 2 * trunk.pair_channel + module.num_layer * (2 * module.num_head + 5) + losses
     residues = module.num_layer * (12 * module.num_channel + module.num_head * (trunk.pair_channel + 300) + 2000)
     return 4 * n * (n * pairs + residues + n_seq * (trunk.msa_channel + 50))

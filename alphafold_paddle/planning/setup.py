@@ -62,6 +62,7 @@ class Setup:
     shard_optimizer: bool
     kernels: str  # plain, fused for a CPU's, or Triton
     on_gpu: bool
+    graphs: bool = False
 
     @classmethod
     def of(
@@ -75,7 +76,7 @@ class Setup:
         on_gpu: bool,
     ) -> "Setup":
         run = flags.local_batch, recompute_interval(config), flags.precision, flags.amp_level, flags.shard_optimizer
-        return cls(config, train, weights, degrees, *run, kernels, on_gpu)
+        return cls(config, train, weights, degrees, *run, kernels, on_gpu, flags.graphs)
 
     @functools.cached_property
     def sizes(self) -> Sizes:

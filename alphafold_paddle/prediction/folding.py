@@ -20,11 +20,10 @@ from alphafold_paddle.model.context import Context
 from alphafold_paddle.model.inference import confidence_scores, for_confidence, infer_until_settled, largest_chunk
 from alphafold_paddle.ops.plain import Ops
 from alphafold_paddle.ops.precision import Precision
-from alphafold_paddle.ops.select import select_ops
 from alphafold_paddle.prediction.results import Model, can_draw, write_results
 from alphafold_paddle.prediction.targets import Target
 from alphafold_paddle.training.causes import if_it_fits
-from alphafold_paddle.training.ranks import require_same_chain
+from alphafold_paddle.training.ranks import agree_on_ops, require_same_chain
 from alphafold_paddle.weights.loading import assign_file
 from alphafold_paddle.weights.reading import config_for, has_ema, read_weights
 from ppfleetx_ext.degrees import LayoutError
@@ -46,9 +45,7 @@ def predict_targets(targets: list[Target], settings: Prediction) -> None:
     except LayoutError as error:
         raise UserError(str(error)) from error
     with lifeline(mesh.world):
-        ops, obstacle = select_ops(settings.kernels, Precision.from_flags(settings.precision, settings.amp_level))
-        if obstacle:
-            logger.warning(f"Using the plain kernels, not the fused ones: {obstacle}")
+        ops = agree_on_ops(mesh, settings.kernels, Precision.from_flags(settings.precision, settings.amp_level))
         if not can_draw():
             logger.info("Without matplotlib, no pictures are drawn")
         predictor, failures = _Predictor(_load_model(settings), ops, mesh, settings), {}

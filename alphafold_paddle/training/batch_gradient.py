@@ -22,11 +22,14 @@ class BatchGradient:
     each Evoformer block's gradient sets off as soon as it is whole.
     """
 
-    def __init__(self, model: AlphaFold, flat: FlatParameters, optimizer: Optimizer, mesh: Mesh) -> None:
+    def __init__(
+        self, model: AlphaFold, flat: FlatParameters, optimizer: Optimizer, mesh: Mesh, overlaps: bool = True
+    ) -> None:
+        """Without `overlaps` the syncs follow the backward pass, which then calls nothing."""
         self.buffer, self.optimizer, self.mesh = flat.gradient, optimizer, mesh
         self.clips_each = optimizer.train.optimizer.clip_per_example
         # Stages take their backward passes in turn, so neither could join the other's syncs.
-        overlaps = mesh.world.size > 1 and mesh.stage.size == 1 and not self.clips_each
+        overlaps = overlaps and mesh.world.size > 1 and mesh.stage.size == 1 and not self.clips_each
         names = {id(parameter): name for name, parameter in model.named_parameters()}
         self._blocks: dict[Layer, Bucket] = {}
         rest = set(flat.shapes)

@@ -20,6 +20,7 @@ class Batches:
             dataset.train, dataset.distill, job.train.distill_prob, trainer.seed, replicas.size * count
         )
         self.maker = ExampleMaker(sampler, job.config, job.train)
+        self.pack = trainer.pack
         self.slots = range(replicas.rank * count, (replicas.rank + 1) * count)
 
     @property
@@ -32,4 +33,4 @@ class Batches:
         """Close the generator to stop the workers."""
         places = ((step, slot) for step in steps for slot in self.slots)
         examples = load_examples(self.maker, places, self.flags.num_workers)
-        return pinned_ahead(examples) if on_gpu() else examples
+        return pinned_ahead(examples, self.pack) if on_gpu() else examples

@@ -45,6 +45,8 @@ class Evaluator:
     check_stop: Callable[[], None] = lambda: None  # all ranks call it together, between chains
 
     def __call__(self, step: int) -> Iterator[EvaluationResult]:
+        if self.trainer.graphs:
+            self.trainer.graphs.release()
         yield from self._all_sets(step, "")
         if self.trainer.optimizer.average is not None:
             with self.trainer.averaged_weights():

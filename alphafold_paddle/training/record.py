@@ -31,6 +31,7 @@ def describe(job: Job, trainer: Trainer) -> Tree:
             "layout": str(trainer.mesh),
             "precision": trainer.ops.precision.value,
             "kernels": trainer.ops.name,
+            "dropout": "hash",  # how masks are drawn
         },
     }
 

@@ -14,7 +14,6 @@ from alphafold_paddle.errors import writing
 from alphafold_paddle.formats.files import claimed
 from alphafold_paddle.model.alphafold import AlphaFold
 from alphafold_paddle.ops.precision import Precision
-from alphafold_paddle.ops.select import select_ops
 from alphafold_paddle.ops.upload import on_gpu
 from alphafold_paddle.planning.memory import peak_memory
 from alphafold_paddle.planning.setup import Setup, Weights
@@ -31,7 +30,7 @@ from alphafold_paddle.training.checkpoints.shelf import Shelf
 from alphafold_paddle.training.job import Job
 from alphafold_paddle.training.loggers.rewind import rewind_logs
 from alphafold_paddle.training.progress import Progress
-from alphafold_paddle.training.ranks import on_first_rank
+from alphafold_paddle.training.ranks import agree_on_ops, on_first_rank
 from alphafold_paddle.training.record import write_run_record
 from alphafold_paddle.training.step import Trainer
 from alphafold_paddle.weights.loading import initialize, load_weights, save_weights
@@ -79,9 +78,7 @@ def _start(job: Job, mesh: Mesh) -> Start:
     restart = on_first_rank(mesh, lambda: flags_of_restart(job.flags))
     flags = replace(job.flags, resume=restart.resume, reset=restart.reset)
     job = replace(job, flags=flags)
-    ops, obstacle = select_ops(flags.kernels, Precision.from_flags(flags.precision, flags.amp_level))
-    if obstacle:
-        logger.warning(f"Using the plain kernels, not the fused ones: {obstacle}")
+    ops = agree_on_ops(mesh, flags.kernels, Precision.from_flags(flags.precision, flags.amp_level))
 
     model, origin = AlphaFold(job.config), on_first_rank(mesh, lambda: find_origin(flags))
     if origin is None:
@@ -161,7 +158,7 @@ def _summary(begun: Start, device: str) -> list[str]:
     drawn = flags.seed is None and not (origin or flags.deterministic)
     lines = [
         f"alphafold-paddle {__version__} on {device}{threads}: "
-        f"{trainer.ops.precision.value}, {trainer.ops.name} kernels",
+        f"{trainer.ops.precision.value}, {trainer.ops.name} kernels" + ", CUDA graphs" * flags.graphs,
         f"Model: {flags.model_name}, {parameters:,} parameters from {source}, "
         f"outer product mean at {model.outer_product_mean_position!r}",
         f"Layout: {mesh}, rank {mesh.world.rank} of {mesh.world.size}; "

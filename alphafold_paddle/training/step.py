@@ -2,11 +2,13 @@
 
 import functools
 import itertools
+import json
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from statistics import fmean
+from typing import Any
 
 import paddle
 from ml_collections import ConfigDict
@@ -16,7 +18,9 @@ from alphafold_paddle.chemistry import atoms
 from alphafold_paddle.config.flags import Flags
 from alphafold_paddle.config.model import recompute_interval
 from alphafold_paddle.config.train import DEFAULT_GROUP
-from alphafold_paddle.data.examples import Example
+from alphafold_paddle.data.examples import Example, Rejection
+from alphafold_paddle.errors import UserError
+from alphafold_paddle.gpu import current_gpu
 from alphafold_paddle.losses.total import Loss
 from alphafold_paddle.metrics.scores import backbone_scores
 from alphafold_paddle.model.alphafold import AlphaFold, Outputs
@@ -29,8 +33,11 @@ from alphafold_paddle.randomness import Key
 from alphafold_paddle.runtime import peak_memory_bytes
 from alphafold_paddle.training.batch_gradient import BatchGradient
 from alphafold_paddle.training.causes import if_it_fits
+from alphafold_paddle.training.device_batch import PackedBatch
+from alphafold_paddle.training.forward_backward import POSITIONS, forward_backward
+from alphafold_paddle.training.graphs import GraphedExamples
 from alphafold_paddle.training.optimizer import Optimizer
-from alphafold_paddle.training.prefetch import on_device
+from alphafold_paddle.training.prefetch import PackedExample
 from alphafold_paddle.training.ranks import require_same_chain
 from alphafold_paddle.training.results import ExampleResult, StepResult
 from alphafold_paddle.training.stopwatch import Stopwatch
@@ -64,8 +71,9 @@ class Trainer:
         dp.param_sync(self.flat.values, mesh.world)
         self.ops = ops.for_weights(self.flat.values)
         self.optimizer = Optimizer(self.flat.values, train, self.ops, self.flat.segments, shards)
-        self.batch, self.gradient = BatchGradient(model, self.flat, self.optimizer, mesh), self.flat.gradient
-        self.loss = Loss(train, model.config.model.heads)
+        self.batch = BatchGradient(model, self.flat, self.optimizer, mesh, overlaps=not flags.graphs)
+        self.gradient, self.loss = self.flat.gradient, Loss(train, model.config.model.heads)
+        self.graphs = self._graphs() if flags.graphs else None
         # Other ranks would be left waiting in mid-example; and which one finds no memory depends on the machine.
         self.skips_too_large = mesh.world.size == 1 and not flags.deterministic
         self.score_every = 0  # steps between scores of the examples, which make the host wait for the device
@@ -76,7 +84,8 @@ class Trainer:
         """Take this replica's `count` examples, and update the weights unless anything is not finite."""
         watch, pending = Stopwatch(), []
         for index, example in enumerate(itertools.islice(examples, count)):
-            ctx = replace(self._context(example), when_done=self.batch.begin_example(index, count))
+            when_done = self.batch.begin_example(index, count)
+            ctx = Context(self.ops, self.layout, None, recompute_interval(self.model.config), when_done)
             terms, scores = self._differentiate_if_it_fits(example, ctx, loss_scale, watch)
             pending.append(_Pending(self._describe(example, scores), terms, self.batch.end_example(loss_scale)))
             watch.lap("gradsync")
@@ -105,10 +114,18 @@ class Trainer:
         finally:
             self.trainables.after_change()
 
-    def _context(self, example: Example) -> Context:
-        config, key = self.model.config, Key(self.seed).at(example.step, example.slot, "dropout")
-        dropout = None if config.model.global_config.deterministic else key
-        return Context(self.ops, self.layout, dropout, recompute_interval(config))
+    def pack(self, example: Example) -> PackedBatch:
+        """On the host, and so in any thread."""
+        scale = math.sqrt(int(example.features[-1]["seq_length"])) if self.train.loss_rescale_with_n_res else 1
+        key = Key(self.seed).at(example.step, example.slot, "dropout")
+        return PackedBatch.of(example, self.loss.weights_at(example.step), scale, key)
+
+    def _graphs(self) -> GraphedExamples:
+        if (gpu := current_gpu()) is None:
+            raise UserError("--graphs needs a GPU, and this run is on the CPU")
+        if not self.model.config.data.eval.fixed_size:
+            raise UserError("--graphs needs examples of one size: add --set data.eval.fixed_size=true")
+        return GraphedExamples(gpu, self.model, self.loss, self.trainables)
 
     def _describe(self, example: Example, scores: dict[str, float]) -> ExampleResult:
         config, num_recycle = self.model.config, len(example.features) - 1
@@ -125,23 +142,21 @@ class Trainer:
     def _differentiate(self, example: Example, ctx: Context, scale: float, watch: Stopwatch) -> _Numbers:
         """Its gradient, times `scale`, is added to `gradient`."""
         require_same_chain(example.name, self.mesh)
-        passes, labels = on_device(example)
+        batch = (example.packed if isinstance(example, PackedExample) else self.pack(example)).to_device()
+        if scale != 1:
+            batch = replace(batch, loss_scale=batch.loss_scale * scale)
         watch.lap("reader")
 
-        outputs = self.model(passes, ctx)
-        terms = self.loss(example.step, outputs, passes[-1], labels)
+        if self.graphs:
+            computed = self.graphs.forward_backward(batch, ctx)
+            watch.lap("forward")
+        else:
+            computed = forward_backward(self.model, self.loss, batch, ctx, after_forward=lambda: watch.lap("forward"))
+            self.trainables.after_backward()
         is_scored = self.score_every and example.step % self.score_every == 0 and self.mesh.leads_replica
-        scores = _scores(example, outputs) if is_scored else {}
-        del outputs  # so that the backward pass frees them as it goes
-        watch.lap("forward")
-
-        if self.train.loss_rescale_with_n_res:
-            scale *= math.sqrt(int(example.features[-1]["seq_length"]))
-        if not terms["total"].stop_gradient:  # say only the templates' layers are trained, and this chain has none
-            (terms["total"] * scale).backward()
-        self.trainables.after_backward()
+        scores = _scores(example, computed.outputs) if is_scored else {}
         watch.lap("backward")
-        return {name: term.detach() for name, term in terms.items()}, scores
+        return computed.terms, scores
 
     def _share_results(self, pending: list[_Pending]) -> tuple[list[ExampleResult], float]:
         """The global batch's results and the gradient's norm: the same on every rank, so that all act alike."""
@@ -157,7 +172,7 @@ class Trainer:
         if not norms:
             return mine, math.nan
 
-        ranks = self.mesh.world.all_gather_objects((mine, fmean(norms) if self.batch.clips_each else next(numbers)))
+        ranks = _from_every_rank(self.mesh.world, mine, fmean(norms) if self.batch.clips_each else next(numbers))
         results, leaders_norms = [], []
         for replica in self.mesh.by_replica(ranks):
             for views in zip(*(examples for examples, _ in replica), strict=True):
@@ -166,10 +181,22 @@ class Trainer:
         return results, fmean(leaders_norms) if self.batch.clips_each else leaders_norms[0]
 
 
+def _from_every_rank(world: Group, mine: list[ExampleResult], norm: float) -> list[tuple[list[ExampleResult], float]]:
+    """They go from host to host as JSON, which keeps every bit of a float, and cost the device no wait."""
+    if world.size == 1:
+        return [(mine, norm)]
+
+    def parsed(fields: dict[str, Any]) -> ExampleResult:
+        return replace(ExampleResult(**fields), rejections=[Rejection(**x) for x in fields["rejections"]])
+
+    shared = map(json.loads, world.share_texts(json.dumps([[*map(asdict, mine)], norm])).values())
+    return [([*map(parsed, results)], norm) for results, norm in shared]
+
+
 def _scores(example: Example, outputs: Outputs) -> dict[str, float]:
     """Of the crop's backbone; none if too little of it is resolved, or the prediction is not finite."""
     features, labels = example.features[-1], example.labels
-    predicted = outputs["structure_module/final_atom_positions"].numpy()[:, atoms.CA]
+    predicted = outputs[POSITIONS].numpy()[:, atoms.CA]
     mask = labels["all_atom_mask"][:, atoms.CA] * features["atom37_atom_exists"][:, atoms.CA]
     try:
         scores = backbone_scores(predicted, labels["all_atom_positions"][:, atoms.CA], mask)

@@ -3,6 +3,7 @@
 block     one full-width Evoformer block, forward and backward, with dropout and no recompute
 step      a training step of model_1 with 4 blocks: two trunk passes, recompute, every loss but violations, Adam, EMA
 predict   the same model with its aligned-error head, in inference: two passes, in chunks
+host      the GPU path without a GPU: the host's calls and time for one example of 48 blocks, eager and from graphs
 compare   alternate block and step with the peers' scripts, and print the ratios
 data      making an example, opening a large index, and `prepare` on 100 to 1,000 chains
 score     TM-score and GDT of a 400-residue pair, beside the TMscore program
@@ -19,13 +20,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from alphafold_paddle import runtime
-from utils.benchmark import data, scoring
+from utils.benchmark import data, host, scoring
 from utils.benchmark.compare import compare
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("mode", choices=("block", "step", "predict", "compare", "data", "score"))
+    parser.add_argument("mode", choices=("block", "step", "predict", "host", "compare", "data", "score"))
     parser.add_argument("--threads", type=int, default=2, help="the process is pinned to this many cores")
     parser.add_argument("--bf16", action="store_true", help="at O2")
     parser.add_argument("--kernels", choices=("fused", "plain"), default="fused")
@@ -81,6 +82,9 @@ def main() -> None:
         return
     if args.mode in ("data", "score"):
         print(json.dumps(data.measure() if args.mode == "data" else scoring.measure(args.n_res or 400, args.reps)))
+        return
+    if args.mode == "host":
+        print(json.dumps(host.measure(args.warmup, args.reps)))
         return
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: args.threads])
     runtime.start_paddle()

@@ -4,26 +4,19 @@ import itertools
 import math
 from collections.abc import Callable
 
-import numpy as np
 import paddle
-from ml_collections import ConfigDict
 
-from alphafold_paddle.arrays import Array
-from alphafold_paddle.chemistry import atoms
 from alphafold_paddle.config.flags import Flags
 from alphafold_paddle.config.model import load_model_config
 from alphafold_paddle.config.train import load_train_config
 from alphafold_paddle.config.tree import Tree
-from alphafold_paddle.data.examples import Example
-from alphafold_paddle.data.features import draw_choices, make_features
-from alphafold_paddle.data.labels import make_labels
-from alphafold_paddle.data.sampler import DynamicFeatures
-from alphafold_paddle.formats.feature_pickle import RawFeatures, Templates
+from alphafold_paddle.data.random_chain import random_example
 from alphafold_paddle.model.alphafold import AlphaFold
 from alphafold_paddle.model.context import Context, GridMask
 from alphafold_paddle.model.evoformer import EvoformerBlock
 from alphafold_paddle.model.inference import confidence_scores, for_confidence, infer_until_settled
 from alphafold_paddle.model.layers import initial_values
+from alphafold_paddle.ops.dropout import DropoutKey
 from alphafold_paddle.ops.plain import Ops
 from alphafold_paddle.randomness import Key
 from alphafold_paddle.training.flat import FlatParameters
@@ -51,7 +44,7 @@ def block(ops: Ops, n_seq: int, n_res: int) -> Callable[[], float]:
         leaves = [x.detach() for x in inputs]
         for leaf in leaves:
             leaf.stop_gradient = False
-        outputs = layer(*leaves, *masks, Context(ops, dropout=Key(0).at(next(steps))))
+        outputs = layer(*leaves, *masks, Context(ops, dropout=DropoutKey.of(Key(0).at(next(steps)))))
         # As in the peers' script, the loss is the sum of the outputs' mean squares.
         with paddle.no_grad():
             loss = sum(float(ops.l2_norm(x.flatten()).numpy()) ** 2 / math.prod(x.shape) for x in outputs)
@@ -100,20 +93,3 @@ def random_model(
     }
     initialize(model := AlphaFold(load_model_config(preset, overrides | (more or {}))), seed=0)
     return model
-
-
-def random_example(config: ConfigDict, n_res: int, depth: int, n_templ: int, recycles: int) -> Example:
-    """A random sequence on a random walk, through the product's feature pipeline."""
-    rng = np.random.default_rng(0)
-
-    def walk(*leading: int) -> Array:
-        trace = np.cumsum(2.2 * rng.normal(size=(*leading, n_res, 1, 3)), -3)
-        return trace + rng.normal(size=(*leading, n_res, 37, 3))
-
-    msa, hits = rng.integers(20, size=(depth, n_res), dtype=np.uint8), rng.integers(20, size=(n_templ, n_res))
-    aatype, deletions = msa[0].astype(np.int32), rng.poisson(0.1, msa.shape)
-    templates = Templates(hits, walk(n_templ), atoms.ATOM37_MASK[hits], np.ones((n_templ, 1)))
-    raw = RawFeatures(aatype, np.arange(n_res), np.zeros(n_res, np.float32), msa, deletions, templates)
-    features = make_features(raw, draw_choices(raw, config, Key(0), recycles), config)
-    labels = make_labels(aatype, walk(), atoms.ATOM37_MASK[aatype], resolution=2.0)
-    return Example("random", 0, 0, features, labels, DynamicFeatures(recycles, True), [])

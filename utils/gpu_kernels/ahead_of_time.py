@@ -8,11 +8,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from alphafold_paddle.ops.gpu.device import Buffer, Device
+from alphafold_paddle.ops.gpu.environment import configure_triton, tuned_tiles
 from utils.gpu_kernels.cases import cases
 
 
 class _Compiler(Device):
-    def __init__(self) -> None:
+    def __init__(self, capability: tuple[int, int]) -> None:
+        self.tuned = tuned_tiles(capability)
         self.shared_bytes: dict[str, int] = {}
 
     def empty(self, shape: Sequence[int], dtype: str) -> Buffer:
@@ -32,7 +34,8 @@ def shared_memory(capability: int) -> dict[str, int]:
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
     )
     triton.runtime.driver.set_active(driver)
-    device = _Compiler()
+    configure_triton(divmod(capability, 10))
+    device = _Compiler(divmod(capability, 10))
     for dtype in ("bfloat16", "float32"):
         for case in cases():
             case.run(device, dtype, *map(device.empty, case.shapes.values(), case.dtypes(dtype)))

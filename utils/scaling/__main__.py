@@ -66,18 +66,24 @@ def compare(args: argparse.Namespace) -> None:
         _show(layout=name, figure=what, **{work: round(1 / x if is_timed else x, 3) for work, x in shares.items()})
 
 
+def _best_layouts(cards: int, *more: str) -> dict[int, dict[str, Any]]:
+    """For each degree of BP."""
+    flags = ["--precision", "bf16", "--amp_level", "O2", "--train_config", "gpu_configs/initial.json", "--json", *more]
+    command = launched(1, Path(), "alphafold_paddle", "plan", "--cards", cards, "--global_batch", _GLOBAL_BATCH)
+    layouts = json.loads(subprocess.check_output([*command, *flags]))["layouts"]
+    return {layout["bp_degree"]: layout for layout in reversed(layouts) if layout["stage_degree"] == 1}
+
+
 def table(args: argparse.Namespace) -> None:
-    print("| H100s | Layout | Examples a replica | Recompute | Memory a rank | A step | With BP |\n" + "|---" * 7 + "|")
+    print("| H100s | Layout | Examples a replica | Recompute | Memory a rank | A step | Without graphs | With BP |")
+    print("|---" * 8 + "|")
     for cards in (1, 8, 64, 128, 256, 512, 1024, 2048):
-        flags = ["--precision", "bf16", "--amp_level", "O2", "--train_config", "gpu_configs/initial.json", "--json"]
-        command = launched(1, Path(), "alphafold_paddle", "plan", "--cards", cards, "--global_batch", _GLOBAL_BATCH)
-        layouts = json.loads(subprocess.check_output([*command, *flags]))["layouts"]
-        by_bp = {layout["bp_degree"]: layout for layout in reversed(layouts) if layout["stage_degree"] == 1}
+        by_bp, eager = _best_layouts(cards, "--graphs"), _best_layouts(cards)[1]
         best = by_bp[1]
         cells = [f"{cards:,}", f"dp{best['dp_degree']} x dap{best['dap_degree']}", best["batch_size"]]
         cells.append({0: "none", 1: "every block"}.get(best["recompute_every"], "every second"))
-        cells += [f"{best['peak_memory_bytes'] / 2**30:.0f} GiB", f"{best['estimated_step_seconds']:,.2f} s"]
-        cells.append(f"{by_bp[2]['estimated_step_seconds']:,.2f} s" if 2 in by_bp else "")
+        cells.append(f"{best['peak_memory_bytes'] / 2**30:.0f} GiB")
+        cells += [f"{x['estimated_step_seconds']:,.2f} s" if x else "" for x in (best, eager, by_bp.get(2))]
         print(f"| {' | '.join(map(str, cells))} |")
 
 

@@ -10,9 +10,11 @@ import paddle
 from alphafold_paddle import runtime
 from alphafold_paddle.config.flags import Flags
 from alphafold_paddle.config.train import load_train_config
+from alphafold_paddle.data.random_chain import random_example
 from alphafold_paddle.model.context import Context, GridMask
 from alphafold_paddle.model.evoformer import run_stack
 from alphafold_paddle.ops.cpu import kernels
+from alphafold_paddle.ops.dropout import DropoutKey
 from alphafold_paddle.ops.precision import Precision
 from alphafold_paddle.ops.select import select_ops
 from alphafold_paddle.planning.memory import peak_memory
@@ -22,7 +24,7 @@ from alphafold_paddle.randomness import Key
 from alphafold_paddle.training.step import Trainer
 from ppfleetx_ext.scg import Mesh, init_mesh
 from ppfleetx_ext.transport import leave_world
-from utils.benchmark.workloads import random_example, random_model
+from utils.benchmark.workloads import random_model
 from utils.scaling.trial import Trial
 
 Figures = dict[str, float]
@@ -77,7 +79,9 @@ def _costs(work: Callable[[], object], mesh: Mesh) -> Figures:
 
 def _stack(trainer: Trainer, trial: Trial) -> None:
     """Forward and backward, with dropout, and the gradient's syncs."""
-    ctx = Context(trainer.ops, trainer.layout, Key(0), trial.recompute, trainer.batch.begin_example(0, 1))
+    ctx = Context(
+        trainer.ops, trainer.layout, DropoutKey.of(Key(0)), trial.recompute, trainer.batch.begin_example(0, 1)
+    )
     trunk, n_res = trainer.model.evoformer, trial.n_res
     masks = [GridMask(paddle.ones([rows, n_res]), ctx) for rows in (trial.n_seq + trial.n_templ, n_res)]
     grids = [

@@ -11,7 +11,7 @@ from paddle import Tensor
 from alphafold_paddle.ops import shapes
 from alphafold_paddle.ops.autograd import differentiable, view_of
 from alphafold_paddle.ops.cpu import kernels
-from alphafold_paddle.ops.plain import AdamStep, Ops
+from alphafold_paddle.ops.plain import AdamStep, Keep, Ops
 
 
 @dataclass(frozen=True)
@@ -123,23 +123,24 @@ class CpuOps(Ops):
             *(x, logits),
         )
 
-    def add(self, x: Tensor, update: Tensor, keep: Tensor | None = None) -> Tensor:
+    def add(self, x: Tensor | None, update: Tensor, keep: Keep = None) -> Tensor:
         return self._add(x, update, keep, may_share=False)
 
-    def residual(
-        self, x: Tensor, sublayer: Callable[[Tensor, Ops], Tensor], keep: Tensor | None, bias: Tensor | None
-    ) -> Tensor:
+    def residual(self, x: Tensor, sublayer: Callable[[Tensor, Ops], Tensor], keep: Keep, bias: Tensor | None) -> Tensor:
         skip, branch = self._fork(x, second_is_ours=True)
         return self._add(skip, sublayer(branch, self), keep, may_share=True)
 
-    def _add(self, x: Tensor, update: Tensor, keep: Tensor | None, may_share: bool) -> Tensor:
+    def _add(self, x: Tensor | None, update: Tensor, keep: Keep, may_share: bool) -> Tensor:
         """Paddle sums gradients in place, so the two may be one tensor only if neither input has another reader."""
         shapes.add(x, update, keep)
-        x_dtype, update_dtype = x.dtype, update.dtype  # so that the backward pass holds on to neither
+        if isinstance(keep, Tensor):  # the kernel draws its own masks
+            return super().add(x, update, keep)
+        x_dtype, update_dtype = None if x is None else x.dtype, update.dtype  # so that the backward pass holds neither
 
-        def backward(grad: Tensor) -> list[Tensor]:
+        def backward(grad: Tensor) -> list[Tensor | None]:
             shared = may_share and keep is None and grad.dtype == update_dtype
-            return [self.cast(grad, x_dtype), grad if shared else kernels.residual(None, grad, keep, update_dtype)]
+            d_update = grad if shared else kernels.residual(None, grad, keep, update_dtype)
+            return [None if x_dtype is None else self.cast(grad, x_dtype), d_update]
 
         return differentiable(
             lambda: kernels.residual(x, update, keep, self.precision.activations, reuse=may_share), backward, x, update

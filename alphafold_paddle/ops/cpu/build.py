@@ -16,17 +16,11 @@ from pathlib import Path
 import paddle
 
 from alphafold_paddle.errors import KernelError
-from alphafold_paddle.runtime import cpu_description
+from alphafold_paddle.runtime import cache_dir, cpu_description
 
 _SOURCES = Path(__file__).with_name("csrc")
 _FLAGS = ("-std=c++17", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-fPIC")
 _NATIVE = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
-
-
-def cache_dir() -> Path:
-    if chosen := os.environ.get("ALPHAFOLD_PADDLE_CACHE"):
-        return Path(chosen).absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "alphafold-paddle"
 
 
 @functools.cache

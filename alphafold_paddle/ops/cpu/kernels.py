@@ -10,9 +10,10 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from alphafold_paddle.ops.arguments import LAYER_NORM_EPSILON, Dropout
 from alphafold_paddle.ops.autograd import view_of
 from alphafold_paddle.ops.cpu.build import load_library
-from alphafold_paddle.ops.plain import LAYER_NORM_EPSILON, AdamStep
+from alphafold_paddle.ops.plain import AdamStep
 from alphafold_paddle.runtime import num_threads
 
 MaybeTensor = Tensor | None
@@ -249,10 +250,13 @@ def by_channel_backward(
     return grads
 
 
-def residual(x: MaybeTensor, update: Tensor, keep: MaybeTensor, dtype: paddle.dtype, reuse: bool = False) -> Tensor:
-    """x + update * keep; an absent `x` is 0, and an absent `keep` is 1. With `reuse`, it may overwrite `update`."""
+def residual(x: MaybeTensor, update: Tensor, keep: Dropout | None, dtype: paddle.dtype, reuse: bool = False) -> Tensor:
+    """x + dropout(update), where an absent `x` is 0. With `reuse`, it may overwrite `update`."""
     out = view_of(update) if reuse and update.dtype is dtype else _empty(update.shape, dtype)
-    _call("residual", x, update, keep, out, *update.shape, *(update if keep is None else keep).shape[:2])
+    grid = update.shape[0], math.prod(update.shape[1:-1]), update.shape[-1]
+    key, keep = keep.key.data_ptr() if keep else 0, keep or Dropout(None, 0, 0)
+    shared_axis = -1 if keep.shared_axis is None else keep.shared_axis
+    _call("residual", x, update, out, *grid, key, keep.site, keep.threshold, keep.scale, shared_axis, keep.first_row)
     return out
 
 

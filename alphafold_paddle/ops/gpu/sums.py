@@ -50,6 +50,6 @@ def load_row(pointer: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> 
 
 
 @triton.jit
-def store_partial_sum(parts: tl.tensor, total: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+def store_partial_sum(part: tl.tensor, total: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> None:
     columns = tl.arange(0, COLUMNS)
-    tl.store(parts + tl.program_id(0) * WIDTH + columns, tl.sum(total, 0), columns < WIDTH)
+    tl.store(part + columns, tl.sum(total, 0), columns < WIDTH)

@@ -37,11 +37,13 @@ def _multiply(device: Device, a: Buffer, a_axis: int, b: Buffer, b_axis: int, ar
 
     rows, columns, channels = a.shape[2 - a_axis], b.shape[2 - b_axis], a.shape[1]
     out, side = device.empty([rows, channels, columns], dtype), 64 if arithmetic == "float32" else 128
+    tile = device.tile(f"triangle {a_axis}{b_axis} {arithmetic}", SIDE=side, STEP=32, num_warps=8, num_stages=2)
     device.launch(
         _product,
-        channels * tiles(rows, side) * tiles(columns, side),
+        channels * tiles(rows, tile["SIDE"]) * tiles(columns, tile["SIDE"]),
         *(a, b, out, rows, columns, a.shape[a_axis], channels, *strides(a, a_axis), *strides(b, b_axis)),
-        **{"SIDE": side, "STEP": 32, "num_warps": 8, "num_stages": 2, **ARITHMETIC[arithmetic]},
+        **tile,
+        **ARITHMETIC[arithmetic],
     )
     return out
 

@@ -151,6 +151,13 @@ def _compare_settings(job: Job, trainer: Trainer, origin: Origin) -> None:
         )
     if job.flags.seed not in (None, origin.seed) and "step" not in job.flags.reset:
         logger.warning(f"--seed {job.flags.seed} is ignored: the run goes on with its own seed, {origin.seed}")
+    if "execution.dropout" not in before:
+        before["execution.dropout"] = after["execution.dropout"]
+        if not job.config.model.global_config.deterministic:
+            logger.warning(
+                f"{origin.path} is from a release that drew dropout masks in another way. The run goes on with new "
+                "masks at the same rates, so its numbers will not be exactly those that the old release would give"
+            )
     changes = [
         f"{key}: {before.get(key)} -> {after.get(key)}" for key in before | after if before.get(key) != after.get(key)
     ]

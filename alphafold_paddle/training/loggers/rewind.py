@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
-from tensorboardX.proto.event_pb2 import Event
 
 from alphafold_paddle.errors import UserError, reading, writing
 from alphafold_paddle.formats.files import replacing
+from alphafold_paddle.training.loggers.tensorboardx import Event
 
 logger = logging.getLogger(__name__)
 

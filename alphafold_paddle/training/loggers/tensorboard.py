@@ -7,12 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tensorboardX.event_file_writer import EventsWriter
-from tensorboardX.proto.event_pb2 import Event
-from tensorboardX.summary import scalar
-
 from alphafold_paddle.training.loggers.base import Logger
 from alphafold_paddle.training.loggers.helixfold import Means, costs, named_scores, named_terms, renamed
+from alphafold_paddle.training.loggers.tensorboardx import Event, EventsWriter, scalar
 from alphafold_paddle.training.results import EvaluationResult, StepResult
 
 logger = logging.getLogger(__name__)
