@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from alphafold_paddle import __version__
-from alphafold_paddle.cli import convert, demo, inspect, plan, predict, prepare, report, score, supervise, train
+from alphafold_paddle.cli import check, convert, demo, inspect, plan, predict, prepare, report, score, supervise, train
 from alphafold_paddle.cli.parsing import Parser
 from alphafold_paddle.cluster.mailbox import Mailbox, exited
 from alphafold_paddle.errors import FAILED, INTERRUPTED, STOPPED, USER_ERROR, Failure, Stopped, UserError
 
 _COMMANDS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (demo, prepare, inspect, plan, train, supervise, report, predict, score, convert)
+    for module in (demo, prepare, inspect, plan, check, train, supervise, report, predict, score, convert)
 }
 
 
