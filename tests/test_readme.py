@@ -49,7 +49,7 @@ def test_the_way_from_files_to_a_prediction(tmp_path):
     for name in ("train.py", "gpu_configs"):
         (tmp_path / name).symlink_to(ROOT / name)
     found = commands("alphafold-paddle", "python")
-    assert len(found) == 6 and len(found + commands("bash", "pip")) == len(commands(""))
+    assert len(found) == 7 and len(found + commands("bash", "pip")) == len(commands(""))
     for words in found:
         words = [word.replace("step_999", "step_1") for word in words]
         words[:1] = [sys.executable, *["-m", "alphafold_paddle"] * (words[0] != "python")]
