@@ -57,7 +57,7 @@ class Mode(NamedTuple):
 
 
 class Run(NamedTuple):
-    numbers: Arrays  # each step's loss terms and gradient
+    numbers: Arrays  # each step's loss and gradient
     seconds: float  # of the faster of the steps after the first, which compiles and captures
     fitted: bool  # in the device's memory
 
@@ -102,7 +102,7 @@ class Workload:
                 gpu.synchronize()
             seconds.append(time.perf_counter() - start)
             if keep_numbers:
-                numbers[f"the loss of step {step}"] = np.array([*result.terms.values()])
+                numbers[f"the loss of step {step}"] = np.array(result.terms["loss"])
                 numbers[f"the gradient of step {step}"] = np.array(trainer.gradient)
         if trainer.graphs:
             trainer.graphs.release()
