@@ -133,6 +133,7 @@ RUNS = {
     "bf16, evaluations and a schedule": [*O2, "--batch_size", 2, "--eval_step", 2, "--max_samples", 1, *SCHEDULE],
     "fp16 and LoRA": ["--precision", "fp16", *settings(train__lora__rank=2, train__loss_scale__initial=16)],
     "frozen layers": settings(train__freeze='["evoformer.*"]', train__optimizer__clip_per_example=False),
+    "TF32": ["--precision", "tf32"],
 }
 
 

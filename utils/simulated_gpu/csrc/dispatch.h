@@ -158,7 +158,11 @@ extern "C" __attribute__((visibility("hidden"))) void sim_dispatch(
   auto call = std::make_shared<RecordedCall>(entry, floats, words);
   entry.call(floats, words);
   call->take_outputs();
-  record(call->description(), [call] { (*call)(); });
+  record(call->description(), [call, tf32 = sim_state.tf32] {  // cuBLAS chooses its kernel at the capture
+    const long now = std::exchange(sim_state.tf32, tf32);
+    (*call)();
+    sim_state.tf32 = now;
+  });
 }
 
 // An entry point of 16 bytes for each kernel, which puts its number in the eighth floating-point register.
