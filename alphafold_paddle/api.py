@@ -27,6 +27,7 @@ from alphafold_paddle.model.inference import confidence_scores, infer
 from alphafold_paddle.model.inputs import Inputs
 from alphafold_paddle.ops.plain import Ops
 from alphafold_paddle.ops.select import select_ops
+from alphafold_paddle.signals import restoring_handlers
 from alphafold_paddle.training import loop
 from alphafold_paddle.training.job import read_job
 from alphafold_paddle.weights.loading import assign_file
@@ -108,7 +109,8 @@ def train(
     sets = {"train": dataset, "valid": valid_dataset}
     own = {name: own_source(name, chains) for name, chains in sets.items() if chains is not None}
     job = read_job(train_command.flags_of(args), own)
-    return loop.run(replace(job, loss_terms=loss_terms or {})).model
+    with restoring_handlers():
+        return loop.run(replace(job, loss_terms=loss_terms or {})).model
 
 
 def _ops(kernels: str) -> Ops:

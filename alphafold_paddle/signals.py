@@ -33,6 +33,18 @@ class StopSignals:
                 signal.signal(number, signal.SIG_IGN if self.received else handler or signal.SIG_DFL)
 
 
+@contextmanager
+def restoring_handlers() -> Iterator[None]:
+    """Put the handlers back even after a stop, for a caller that lives on: a notebook must still hear Ctrl-C."""
+    before = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            if signal.getsignal(number) is not handler:  # only the main thread can have changed it, or may do so
+                signal.signal(number, handler or signal.SIG_DFL)
+
+
 def end_with_parent(number: int) -> None:
     """Have Linux send this process a signal when its parent dies."""
     set_parent_death_signal = 1

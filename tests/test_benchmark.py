@@ -23,6 +23,8 @@ def test_the_block_gives_the_plain_ops_loss_and_counts_its_flops():
     assert float(row[4]) == pytest.approx(2 * 48**2 * 32**2 * (32 + 128) / 1e9, abs=0.05)
 
 
-def test_the_step_ends_with_a_line_like_the_peers():
-    result = json.loads(benchmark("step", "--bf16", "--n-res", 12, "--blocks", 1)[-1])
-    assert result["median_s"] > 0 and result["peak_rss_mib"] > 0 and result["workload"] == "step"
+def test_the_step_gives_the_plain_ops_loss_in_a_line_like_the_peers():
+    sizes = ["--bf16", "--n-res", 12, "--blocks", 1]
+    fused, plain = (json.loads(benchmark("step", *sizes, "--kernels", kernels)[-1]) for kernels in ("fused", "plain"))
+    assert fused["check"] == pytest.approx(plain["check"], rel=0.02) and fused["check"] != plain["check"]
+    assert {"median_s", "min_s", "peak_rss_mib"} <= fused.keys() and (fused["workload"], fused["n_res"]) == ("step", 12)

@@ -1,6 +1,7 @@
 """Freezing, parameter groups, schedules, loss weights, LoRA, and the user's own loss and data."""
 
 import json
+import signal
 
 import numpy as np
 import paddle
@@ -10,9 +11,12 @@ from runs import Run, settings, train_on_ranks
 
 import alphafold_paddle as afp
 from alphafold_paddle.config.train import load_train_config
+from alphafold_paddle.errors import Stopped
 from alphafold_paddle.formats.pickles import read_pickle
 from alphafold_paddle.formats.structure import Structure
 from alphafold_paddle.model.evoformer import EvoformerBlock
+from alphafold_paddle.sample.dataset import write_dataset
+from alphafold_paddle.signals import STOP_SIGNALS
 from alphafold_paddle.training.flat import Segment
 from alphafold_paddle.training.optimizer import Optimizer
 from alphafold_paddle.training.progress import Progress
@@ -230,7 +234,8 @@ def test_a_loss_and_a_dataset_of_ones_own(tmp_path):
         model = afp.train(
             dataset=[item, item], valid_dataset=[item], model_name="tiny", set=overrides, **folders, **more
         )
-        assert model.config.model.num_recycle == 1
+        saved = afp.load_model(tmp_path / name / "step_3").state_dict()
+        assert all(np.array_equal(x.numpy(), saved[key].numpy()) for key, x in model.state_dict().items())
         return Run(tmp_path / name)
 
     plain, watched = run("plain", num_workers=1), run("watched", loss_terms={"spread": (0.0, spread)})
@@ -240,3 +245,19 @@ def test_a_loss_and_a_dataset_of_ones_own(tmp_path):
     assert pulled.steps[-1]["spread"] < watched.steps[-1]["spread"] and plain.evaluations["valid", 3]["sample_num"] == 1
     with pytest.raises(afp.UserError, match="unknown flag --train_stepz"):
         run("typo", train_stepz=1)
+
+
+def test_ctrl_c_stops_a_run_from_python_and_is_heard_again_afterwards(tmp_path):
+    def interrupt(outputs, *_):
+        signal.raise_signal(signal.SIGINT)
+        return outputs["representations/single"].mean()
+
+    before = {number: signal.signal(number, signal.default_int_handler) for number in STOP_SIGNALS}
+    flags = {"data_config": write_dataset(tmp_path), "model_name": "tiny", "set": "train.crop_size=8", "eval_step": 0}
+    try:
+        with pytest.raises(Stopped, match="SIGINT after step 0"):
+            afp.train(**flags, loss_terms={"interrupt": (0.0, interrupt)}, log_dir=tmp_path, model_dir=tmp_path)
+        assert {signal.getsignal(number) for number in STOP_SIGNALS} == {signal.default_int_handler}
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler or signal.SIG_DFL)

@@ -141,8 +141,8 @@ def test_a_layout_gives_the_serial_run(ranks, layout, clipping, serial, parallel
 
 
 @pytest.mark.parametrize("clipping", CLIPPING)
-def test_gradient_merge_equals_a_larger_batch(clipping, serial):
-    assert_same_run(serial("--gradient_merge_k_steps", 2, *mode(clipping)), serial(*PAIR, *mode(clipping)))
+def test_gradient_merge_equals_a_second_replica(clipping, serial, parallel):
+    assert_same_run(serial("--gradient_merge_k_steps", 2, *mode(clipping)), parallel(2)[0][f"dp2_{clipping}"])
 
 
 def test_the_clipping_modes_differ(serial):

@@ -69,9 +69,10 @@ def test_the_python_example(tmp_path, monkeypatch):
     assert np.isfinite(names["terms"]["total"]) and names["outputs"]["plddt"].ndim == 1
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for file, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+def test_links_lead_somewhere():
+    links = [(page, *x) for page in PAGES for x in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text())]
+    assert {ROOT / file for page, file, _ in links if page == PAGES[0]} >= set(PAGES[1:])
+    for page, file, heading in links:
         target = page.parent / (file or page.name)
         assert target.exists(), file
         if heading:

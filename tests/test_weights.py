@@ -101,7 +101,7 @@ def test_saving_a_model_on_flat_buffers_takes_memory_for_one_copy(tmp_path):
     with mock.patch("alphafold_paddle.weights.loading.write_pdparams", lambda _, values, *__: held.append(allocated())):
         before = allocated()
         save_weights(model, tmp_path / "w.pdparams")
-    assert held[0] - before < 20 * 4 * flat.values.shape[0]  # a copy for each parameter would be 500 times the buffer
+    assert held[0] - before < 2 * 4 * flat.values.shape[0]  # a copy for each parameter would be 500 times the buffer
 
 
 def allocated():
