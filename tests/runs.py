@@ -102,6 +102,15 @@ def sample_run(folder):
     ]
 
 
+def for_the_interpreter():
+    """After `sample_run`'s flags: so small that a step on the Triton kernels takes about 20 s."""
+    sizes = settings(data__eval__max_msa_clusters=4, data__common__max_extra_msa=2, data__eval__max_templates=1)
+    sizes += settings(train__crop_size=5, model__num_recycle=0, model__heads__structure_module__num_layer=2)
+    return sizes + settings(
+        model__heads__structure_module__structural_violation_loss_weight=0, train__optimizer__lr=1e-3
+    )
+
+
 def train_here(folder, arguments, status=0):
     assert record_run(folder, arguments) == status
     return Run(folder)

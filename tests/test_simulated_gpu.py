@@ -5,9 +5,9 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from models import assert_same_gradients
-from reference import ROOT
-from runs import command, sample_run, settings, train_here, train_on_ranks
+from models import assert_same_gradients, flat
+from reference import ROOT, relative_error
+from runs import command, for_the_interpreter, sample_run, settings, train_here, train_on_ranks
 
 from utils.ranks import launched
 
@@ -83,6 +83,17 @@ def test_dap_and_bp_train_evaluate_resume_and_predict_eagerly_and_from_graphs(tm
         for name in ("four", "one")
     )
     assert ours == pytest.approx(expected, abs=0.01) and len(ours) == 24
+
+
+@pytest.mark.slow
+def test_the_triton_kernels_give_the_serial_gradient_under_dap_and_bp(tmp_path):
+    flags = [*sample_run(tmp_path / "data"), *for_the_interpreter(), "--train_step", 1]
+    flags += settings(model__global_config__outer_product_mean_position="end")
+    serial, layout = train_here(tmp_path / "serial", flags), ["--dap_degree", 2, "--bp_degree", 2, "--kernels", "fused"]
+    runs, output = train_on_ranks(4, tmp_path, {"triton": [*flags, *layout]}, env={"SIMULATED_GPU": "computing"})
+    assert " on gpu:0: fp32, Triton kernels" in output
+    assert runs["triton"].steps[0]["loss"] == pytest.approx(serial.steps[0]["loss"], rel=1e-5)
+    assert relative_error(flat(runs["triton"].gradient), flat(serial.gradient)) < 1e-4
 
 
 @pytest.mark.slow

@@ -125,11 +125,8 @@ class GraphedExamples:
             if difference := next((difference for _, difference in verdicts if difference), None):
                 raise UserError(f"a replay of the CUDA graphs differs from the eager step: {difference}. {_ADVICE}")
             self._verified.add(key)
-            templates = batch.passes[0].templates
-            logger.info(
-                f"Captured the step for {len(templates.present) if templates else 0} templates in CUDA graphs; "
-                "a replay agrees with the eager step"
-            )
+            count = len(templates.present) if (templates := batch.passes[0].templates) else 0
+            logger.info(f"Captured the step in CUDA graphs (templates: {count}); a replay agrees with the eager step")
 
     def _numbers(self, run: Callable[[], Computed]) -> Arrays:
         """The loss terms and the parameters' gradients, on the host. The flat gradient is zero again."""
