@@ -1,4 +1,5 @@
 import logging
+import os
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ from rank import start_device
 from reference import synthetic_weights
 from runs import settings, small_run, train_here
 
+os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported, by whichever test
 SIMULATION = start_device()
 
 

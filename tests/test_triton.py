@@ -1,7 +1,6 @@
 """The Triton kernels under their Paddle binding, run by Triton's interpreter; and compiled for real cards."""
 
 import json
-import os
 import sys
 from unittest import mock
 
@@ -25,7 +24,6 @@ from alphafold_paddle.ops.self_check import errors_against_plain, run_op, sublay
 from alphafold_paddle.randomness import Key
 from alphafold_paddle.training.flat import FlatParameters
 
-os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 pytest.importorskip("triton")
 
 from triton.runtime.errors import OutOfResources
