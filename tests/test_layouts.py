@@ -294,6 +294,7 @@ def test_if_one_rank_lacks_the_fused_kernels_all_take_the_plain_ones_and_it_is_n
     assert runs["compiler"].states(0) == runs["compiler"].states(1)
 
 
+@pytest.mark.slow
 def test_start_up_prints_the_layout_and_the_global_batch(parallel):
     _, output = parallel(8)
     assert "Layout: dp2 x dap2 x bp2" in output and "global batch 2" in output
