@@ -25,13 +25,14 @@ def outcomes(tmp_path_factory):
 
     def run(name):
         words = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", f"tests/on_gpu/{name}.py"]
-        return command(words, env={"SIMULATED_GPU": name, "PYTHONPATH": f"{torch.parent}:{ROOT}"}, cwd=ROOT)
+        return command(words, 2400, env={"SIMULATED_GPU": name, "PYTHONPATH": f"{torch.parent}:{ROOT}"}, cwd=ROOT)
 
     with ThreadPoolExecutor(2) as threads:
         return dict(zip(FILES, threads.map(run, FILES), strict=True))
 
 
 @pytest.mark.slow
+@pytest.mark.background
 @pytest.mark.parametrize("name", FILES)
 def test_on_the_device(name, outcomes):
     result = outcomes[name]
