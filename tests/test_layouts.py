@@ -286,7 +286,6 @@ def test_a_rank_far_slower_than_the_other_is_waited_for(parallel):
     assert runs["slow"].states() == runs["dp2_averaged"].states()
 
 
-@pytest.mark.slow
 def test_if_one_rank_lacks_the_fused_kernels_all_take_the_plain_ones_and_it_is_named(parallel):
     runs, output = parallel(2)
     assert "Using the plain kernels, not the fused ones: on rank 1, there is no compiler" in output
